@@ -1,0 +1,59 @@
+// Package keyname names the helper keys of a lock.
+//
+// A helper key begins with the lock's key, so that a key-prefix ACL covers it,
+// and shares its cluster slot. The names are part of the stored format: workers
+// that disagreed on them would not share a queue or a fence.
+package keyname
+
+import (
+	"strconv"
+	"strings"
+)
+
+const slots = 16384
+
+// Queue returns the key of the lock's queue of waiters.
+func Queue(key string) string { return helper(key, "queue") }
+
+// Fence returns the key of the lock's fencing counter.
+func Fence(key string) string { return helper(key, "fence") }
+
+func helper(key, role string) string {
+	switch {
+	case hasHashTag(key):
+		return key + ":watchlock:" + role
+	case !strings.ContainsAny(key, "{}"):
+		return key + ":watchlock:{" + key + "}:" + role
+	default:
+		// Stray braces would spoil any tag that we added, so the name is
+		// hashed whole and steered into the slot by its last digits.
+		name := key + ":watchlock:" + role + ":"
+		return name + strconv.Itoa(suffixForSlot(name, crc16(0, key)%slots))
+	}
+}
+
+func hasHashTag(key string) bool {
+	_, rest, _ := strings.Cut(key, "{")
+	return strings.IndexByte(rest, '}') > 0
+}
+
+// suffixForSlot returns the least number that, appended to name, hashes to slot.
+func suffixForSlot(name string, slot uint16) int {
+	prefix := crc16(0, name)
+	for n := 0; ; n++ {
+		if crc16(prefix, strconv.Itoa(n))%slots == slot {
+			return n
+		}
+	}
+}
+
+// crc16 continues the CRC-16/XMODEM checksum that Redis Cluster hashes keys with.
+func crc16(crc uint16, text string) uint16 {
+	for i := range len(text) {
+		crc ^= uint16(text[i]) << 8
+		for range 8 {
+			crc = crc<<1 ^ (crc>>15)*0x1021
+		}
+	}
+	return crc
+}

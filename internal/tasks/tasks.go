@@ -1,0 +1,63 @@
+// Package tasks counts a Manager's background work, so that Close can wait for it.
+package tasks
+
+import (
+	"sync"
+	"time"
+)
+
+// A Group is like a sync.WaitGroup, but its wait is bounded, and work may be
+// added during the wait and after it, as an Unlock after Close does.
+type Group struct {
+	mu      sync.Mutex
+	running int
+	idle    chan struct{} // made by Wait, closed when running falls to zero
+}
+
+// Add counts one task until the matching Done.
+func (g *Group) Add() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.running++
+}
+
+// Done ends a task that Add counted.
+func (g *Group) Done() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.running--
+	if g.running == 0 && g.idle != nil {
+		close(g.idle)
+		g.idle = nil
+	}
+}
+
+// Go runs task in a goroutine, and counts it until it returns.
+func (g *Group) Go(task func()) {
+	g.Add()
+	go func() {
+		defer g.Done()
+		task()
+	}()
+}
+
+// Wait reports whether every task ended within the limit.
+func (g *Group) Wait(limit time.Duration) bool {
+	g.mu.Lock()
+	if g.running == 0 {
+		g.mu.Unlock()
+		return true
+	}
+	if g.idle == nil {
+		g.idle = make(chan struct{})
+	}
+	idle := g.idle
+	g.mu.Unlock()
+
+	select {
+	case <-idle:
+		return true
+	case <-time.After(limit):
+		return false
+	}
+}

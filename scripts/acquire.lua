@@ -1,0 +1,284 @@
+-- Takes a lock, or a place in its queue.
+--
+-- KEYS  key [queue [fence]]
+-- ARGV  token ttl_ms [option value]... [also token...]
+--
+--   size N     share the lock: N permits in all, or 0 for any number of readers
+--   weight N   take N permits (default 1)
+--   wait MS    if refused, join the queue, or keep the place there, for MS
+--   channel C  where to publish "granted NOTE" or "retry NOTE" for this waiter
+--   note NOTE  what to echo there; like the channel, it has no white space
+--   from OLD   succeed only by taking over from the holder OLD
+--   floor N    make the fence at least N
+--   also       one more lock for each further token; KEYS repeats for each
+--
+-- Reply, or with "also" a list of them:
+--   1                       acquired
+--   {1, fence, again}       acquired; again is 1 if the token held it already
+--   0                       refused
+--   {0, retry_ms, arrival}  refused; something lapses in retry_ms (-1: nothing
+--                           will), and arrival orders the waiters (0: not queued)
+
+local option, tokens = {}, {ARGV[1]}
+for i = 3, #ARGV, 2 do
+  if ARGV[i] == 'also' then
+    tokens = {ARGV[1], unpack(ARGV, i + 1)}
+    break
+  end
+  option[ARGV[i]] = ARGV[i + 1]
+end
+local keys_each = #KEYS / #tokens
+if (keys_each ~= 1 and keys_each ~= 2 and keys_each ~= 3) or (ARGV[1] or '') == ''
+    or not string.find(ARGV[2] or '', '^[1-9]%d*$') then
+  return redis.error_reply('ERR usage: acquire key , token ttl_ms (a positive integer)')
+end
+local ttl = tonumber(ARGV[2])
+
+-- BEGIN COMMON: a script cannot include another, so acquire.lua and
+-- release.lua both carry this section. A test keeps the two copies equal.
+
+-- An exclusive lock is a string whose value is the holder's token.
+-- A shared lock is a sorted set of tokens, scored by expiry. Its other members
+-- hold a number each, negated to keep them apart from the holders.
+local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
+
+-- A queue is a sorted set with two members for each waiter: its place, scored
+-- by arrival, and INDEX .. token, scored by the negated arrival.
+local INDEX = '?'
+local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
+local PLACES_PER_CALL = 200 -- so that one call never stalls the server
+
+-- Lua's own conversion rounds to 14 digits.
+local function int(n) return string.format('%d', n) end
+
+local clock
+local function now()
+  if not clock then
+    local time = redis.call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+local function score(key, member)
+  local value = redis.call('ZSCORE', key, member)
+  return value and tonumber(value)
+end
+
+local function holds(lock, token)
+  if lock.size then return (score(lock.key, token) or 0) > 0 end
+  return lock.owner == token
+end
+
+local function fits(lock, size, weight)
+  return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
+end
+
+local function add_share(lock, token, weight, expiry)
+  redis.call('ZADD', lock.key, int(expiry), token)
+  if weight > 1 then redis.call('ZADD', lock.key, int(-weight), WEIGHT .. token) end
+  lock.used = lock.used + weight
+end
+
+local function remove_share(lock, token)
+  local weight = -(score(lock.key, WEIGHT .. token) or -1)
+  redis.call('ZREM', lock.key, token, WEIGHT .. token)
+  lock.used = lock.used - weight
+  return weight
+end
+
+-- Makes a shared lock last exactly as long as its last holder.
+local function save_shares(lock)
+  if lock.used <= 0 then
+    redis.call('DEL', lock.key)
+    lock.free, lock.size = true, nil
+    return
+  end
+  redis.call('ZADD', lock.key, int(-lock.size), SIZE, int(-lock.used), USED)
+  local last = redis.call('ZRANGE', lock.key, -1, -1, 'WITHSCORES')
+  redis.call('PEXPIREAT', lock.key, int(tonumber(last[2])))
+end
+
+-- Reads the lock at key and drops its lapsed shares. The result has free set,
+-- or owner, or size and used; with none of them it is somebody's data.
+local function look(key)
+  local kind = redis.call('TYPE', key).ok
+  local lock = {key = key, free = kind == 'none'}
+  if kind == 'string' then
+    lock.owner = redis.call('GET', key)
+  elseif kind == 'zset' and score(key, SIZE) then
+    lock.size, lock.used = -score(key, SIZE), -score(key, USED)
+    local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()))
+    for _, token in ipairs(lapsed) do remove_share(lock, token) end
+    if #lapsed > 0 then save_shares(lock) end
+  end
+  return lock
+end
+
+local function grant(lock, token, size, weight, expiry)
+  if size == EXCLUSIVE then
+    redis.call('SET', lock.key, token, 'PXAT', int(expiry))
+    lock.owner = token
+  else
+    if lock.free then lock.size, lock.used = size, 0 end
+    add_share(lock, token, weight, expiry)
+    save_shares(lock)
+  end
+  lock.free = false
+end
+
+-- Puts new where old was, with no moment in between at which the lock is free.
+local function swap(lock, old, new, expiry)
+  if lock.size then
+    add_share(lock, new, remove_share(lock, old), expiry)
+    save_shares(lock)
+  else
+    redis.call('PEXPIREAT', lock.key, int(expiry)) -- first, as it lets SET run at maxmemory
+    redis.call('SET', lock.key, new, 'KEEPTTL')
+    lock.owner = new
+  end
+end
+
+local function first_waiter(queue)
+  local place = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 1)[1]
+  if not place then return nil end
+  local expiry, size, weight, channel, note, token = string.match(place, PLACE)
+  return {place = place, expiry = tonumber(expiry), size = tonumber(size),
+    weight = tonumber(weight), channel = channel, note = note, token = token}
+end
+
+-- Waiters also poll, so a message that the ACL refuses is no failure.
+local function tell(waiter, news)
+  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note)
+end
+
+-- Gives the lock to waiters in order of arrival for as long as they fit, each
+-- for what remains of its place. Returns the first waiter left, if any.
+local function hand_off(lock, queue, caller)
+  for _ = 1, PLACES_PER_CALL do
+    local waiter = first_waiter(queue)
+    if not waiter then return nil end
+    if waiter.expiry > now() and not holds(lock, waiter.token) then
+      if not fits(lock, waiter.size, waiter.weight) then return waiter end
+      grant(lock, waiter.token, waiter.size, waiter.weight, waiter.expiry)
+      if waiter.token ~= caller then tell(waiter, 'granted') end
+    end
+    redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
+  end
+  local waiter = first_waiter(queue)
+  if waiter then tell(waiter, 'retry') end -- its call carries on from here
+  return waiter
+end
+
+-- END COMMON
+
+local FENCE_KEPT_MS = 600000
+local size, weight = tonumber(option.size or EXCLUSIVE), tonumber(option.weight or 1)
+
+-- The clock keeps the fence rising when the counter has expired or been lost.
+local function next_fence(counter)
+  local time = redis.call('TIME')
+  local last = tonumber(redis.call('GET', counter) or 0)
+  local fence = math.max(last + 1, time[1] * 1000000 + time[2], tonumber(option.floor or 0))
+  redis.call('SET', counter, int(fence), 'PXAT', int(math.floor(fence / 1000) + FENCE_KEPT_MS))
+  return fence
+end
+
+local function acquired(counter, again)
+  if not counter and not again then return 1 end
+  return {1, counter and next_fence(counter) or 0, again and 1 or 0}
+end
+
+-- Gives token the hold of old, never for less time than old was promised.
+-- It always writes, or a WAIT that follows would acknowledge nothing.
+local function take_over(lock, old, token)
+  local expiry
+  if lock.size then
+    expiry = score(lock.key, old)
+  else
+    local left = redis.call('PTTL', lock.key)
+    if left < 0 and old ~= token then -- a foreign holder that counts on no expiry
+      return redis.call('SET', lock.key, token)
+    end
+    clock = nil -- read after PTTL, so that the sum errs on the late side
+    expiry = now() + left
+  end
+  swap(lock, old, token, math.max(expiry, now() + ttl))
+end
+
+local function take_place(queue, token)
+  local wait = tonumber(option.wait)
+  local place = table.concat({int(now() + wait), int(size), int(weight),
+    option.channel or '-', option.note or '-', token}, ' ')
+  if select(6, string.match(place, PLACE)) ~= token then
+    error('channel and note must not be empty or contain white space')
+  end
+  local arrival = -(score(queue, INDEX .. token) or 0)
+  if arrival > 0 then
+    redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival))
+  else
+    arrival = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or 0) + 1
+  end
+  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. token)
+  if redis.call('PTTL', queue) < wait then redis.call('PEXPIRE', queue, int(wait)) end
+  return arrival
+end
+
+-- The time until a holder or the first waiter lapses, which nobody announces.
+local function next_lapse(lock, first, token)
+  local left
+  if lock.size then
+    local soonest = redis.call('ZRANGEBYSCORE', lock.key, '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    left = tonumber(soonest[2]) - now()
+  else
+    left = math.max(redis.call('PTTL', lock.key), -1)
+  end
+  if first and first.token ~= token and (left < 0 or first.expiry - now() < left) then
+    left = math.max(first.expiry - now(), 0)
+  end
+  return left
+end
+
+local function acquire(key, queue, counter, token)
+  local lock = look(key)
+  if holds(lock, token) then -- a resent request, or a waiter that was handed the lock
+    take_over(lock, token, token)
+    return acquired(counter, true)
+  end
+  if option.from then
+    if not holds(lock, option.from) then return 0 end
+    take_over(lock, option.from, token)
+    return acquired(counter)
+  end
+  if lock.size and size ~= EXCLUSIVE and size ~= lock.size then
+    return redis.error_reply('WRONGSIZE the key is in use with size ' .. int(lock.size) ..
+      ', not ' .. int(size) .. ' (0 stands for a read-write lock)')
+  end
+
+  local first = queue and hand_off(lock, queue, token)
+  if holds(lock, token) then
+    take_over(lock, token, token)
+    return acquired(counter)
+  end
+  if not first and fits(lock, size, weight) then
+    grant(lock, token, size, weight, now() + ttl)
+    return acquired(counter)
+  end
+  if not queue then return 0 end
+  return {0, next_lapse(lock, first, token), option.wait and take_place(queue, token) or 0}
+end
+
+local plain = size == EXCLUSIVE and not option.from
+local replies = {}
+for i, token in ipairs(tokens) do
+  local at = (i - 1) * keys_each
+  local key, queue, counter = KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3]
+  if plain and (not queue or redis.call('EXISTS', queue) == 0)
+      and redis.call('SET', key, token, 'NX', 'PX', ARGV[2]) then
+    replies[i] = acquired(counter)
+  else
+    replies[i] = acquire(key, queue, counter, token)
+  end
+end
+return #tokens == 1 and replies[1] or replies
