@@ -1,0 +1,37 @@
+// Package watchlock is a Redis lock for long-running workers. It renews a lock
+// for as long as the work takes, and tells the holder of a loss before anyone
+// else can get in.
+//
+// Make one [Manager] for a go-redis client with [New], and take locks from it:
+// a [Mutex], an [RWMutex] or a [Semaphore]. Each hold is a [Lease], whose context
+// ends when the lock can no longer be relied on. Run the work under that
+// context; [Mutex.Do] does so for you.
+//
+// # What is guaranteed
+//
+// A lease's context ends, with cause [ErrLost], at sent + TTL - grace, where sent
+// is the time before the last successful acquire or renewal was sent. Redis
+// keeps the key until at least sent + TTL, so the holder has the grace in which
+// to stop. No other hold begins sooner, unless this one is released.
+//
+// Waiters are served in order of arrival. A failed Lock holds nothing, Unlock
+// lets go even when its context has ended, and both report the truth after a
+// lost reply.
+//
+// # What is assumed
+//
+// Clocks need not agree, but over one TTL the server's must not gain more than
+// the grace on the holder's, whether by drift or by being set.
+//
+// # What is not guaranteed
+//
+// A paused process may act after its lease has ended, and a write that it sent
+// may arrive later still. Use [WithFencing] to let the store refuse that write.
+//
+// Redis can forget a lock in a failover, an eviction or a restart without
+// persistence. The holder then learns of it only at its next renewal, when
+// another may have entered. [WithReplicas] and [NewQuorum] narrow that gap.
+//
+// Locks are not reentrant. Nested code can ask [FromContext] whether it already
+// runs under a lock.
+package watchlock

@@ -1,0 +1,54 @@
+package watchlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// Errors come wrapped with the key and the cause; test for them with [errors.Is].
+var (
+	// ErrLocked means that the lock is held, or that others are queued for it.
+	ErrLocked = errors.New("already locked")
+	// ErrNotHeld means that there is no such hold: it never began, or was given up.
+	ErrNotHeld = errors.New("lock not held")
+	// ErrLost means that a hold ended before its holder gave it up.
+	ErrLost = errors.New("lock lost")
+	// ErrClosed means that the Manager has been closed.
+	ErrClosed = errors.New("manager closed")
+	// ErrNotReplicated means that fewer replicas acknowledged than [WithReplicas] asks for.
+	ErrNotReplicated = errors.New("not acknowledged by enough replicas")
+)
+
+var (
+	errTaken    = fmt.Errorf("%w: the key was deleted, revoked or taken over", ErrLost)
+	errRevoked  = fmt.Errorf("%w: the hold was revoked", ErrLost)
+	errDetached = fmt.Errorf("%w: it was detached", ErrNotHeld)
+)
+
+// A keyError names the lock that an error is about. It formats only on demand,
+// because every Unlock makes one as the cause that ends its lease.
+type keyError struct {
+	key string
+	err error
+}
+
+func (e *keyError) Error() string { return fmt.Sprintf("watchlock %q: %v", e.key, e.err) }
+func (e *keyError) Unwrap() error { return e.err }
+
+// contextError matches both the error of an ended context and its cause.
+func contextError(ctx context.Context) error {
+	err, cause := ctx.Err(), context.Cause(ctx)
+	if errors.Is(cause, err) {
+		return cause
+	}
+	return fmt.Errorf("%w: %w", err, cause)
+}
+
+// withLastFailure adds to err what went wrong before it, if anything did.
+func withLastFailure(err, last error) error {
+	if last == nil {
+		return err
+	}
+	return fmt.Errorf("%w (last failure: %w)", err, last)
+}

@@ -1,0 +1,130 @@
+package watchlock
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+)
+
+// An Observer receives a lock's events, with the context that the lock was asked
+// for under, which may have ended.
+//
+// A Manager calls its observers in order, from one goroutine that no lock waits
+// for. If they fall 4096 events behind, it drops the newest.
+type Observer func(context.Context, Event)
+
+// An Event is something that happened to a lock.
+type Event struct {
+	Kind     EventKind
+	Key      string // for several keys, the first that was given
+	Token    string // empty for EventWaiting and EventAcquireFailed
+	Time     time.Time
+	Duration time.Duration // how long before Time something began; see the kinds
+	Err      error
+	Dropped  int // how many of the Manager's events were dropped just before this one
+}
+
+// An EventKind says what an [Event] reports.
+type EventKind string
+
+// The kinds of event. Later releases may add more.
+const (
+	// EventWaiting reports that a call found the lock busy. Duration is since the call.
+	EventWaiting EventKind = "waiting"
+	// EventAcquired reports that a hold began. Duration is since the call.
+	EventAcquired EventKind = "acquired"
+	// EventAcquireFailed reports that a call ended without the lock. Duration is since the call.
+	EventAcquireFailed EventKind = "acquire_failed"
+	// EventRenewalFailed reports an error that will be retried. Duration is since the last success.
+	EventRenewalFailed EventKind = "renewal_failed"
+	// EventLost reports that a hold ended with [ErrLost]. Duration is since it began.
+	EventLost EventKind = "lost"
+	// EventReleased reports that a hold, lost or not, was released or detached.
+	// Duration is since it began, and Err is what the caller got.
+	EventReleased EventKind = "released"
+)
+
+// SlogObserver logs losses as errors, failed renewals as warnings, and all else
+// at debug level. A nil logger means [slog.Default].
+func SlogObserver(logger *slog.Logger) Observer {
+	if logger == nil {
+		logger = slog.Default()
+	}
+	return func(ctx context.Context, e Event) {
+		level := slog.LevelDebug
+		switch e.Kind {
+		case EventLost:
+			level = slog.LevelError
+		case EventRenewalFailed:
+			level = slog.LevelWarn
+		}
+		attrs := []slog.Attr{slog.String("key", e.Key), slog.Duration("duration", e.Duration)}
+		if e.Token != "" {
+			attrs = append(attrs, slog.String("token", e.Token))
+		}
+		if e.Err != nil {
+			attrs = append(attrs, slog.Any("error", e.Err))
+		}
+		if e.Dropped > 0 {
+			attrs = append(attrs, slog.Int("dropped", e.Dropped))
+		}
+		logger.LogAttrs(ctx, level, "watchlock "+string(e.Kind), attrs...)
+	}
+}
+
+const maxQueuedEvents = 4096
+
+// An eventQueue keeps observers off the goroutines that renew and end leases.
+type eventQueue struct {
+	mu       sync.Mutex
+	queued   []queuedEvent
+	dropped  int
+	draining bool
+}
+
+type queuedEvent struct {
+	ctx       context.Context
+	event     Event
+	observers []Observer
+}
+
+// emit never blocks, so it may be called under a lease's mutex.
+func (l *lock) emit(ctx context.Context, e Event, since time.Time) {
+	if len(l.observers) == 0 {
+		return
+	}
+	e.Key, e.Time = l.name, time.Now()
+	e.Duration = e.Time.Sub(since)
+
+	q := &l.manager.events
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.queued) >= maxQueuedEvents {
+		q.dropped++
+		return
+	}
+	e.Dropped, q.dropped = q.dropped, 0
+	q.queued = append(q.queued, queuedEvent{ctx, e, l.observers})
+	if !q.draining {
+		q.draining = true
+		l.manager.tasks.Go(q.drain)
+	}
+}
+
+func (q *eventQueue) drain() {
+	for next, ok := q.pop(); ok; next, ok = q.pop() {
+		for _, observe := range next.observers {
+			observe(next.ctx, next.event)
+		}
+	}
+}
+
+func (q *eventQueue) pop() (next queuedEvent, ok bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.draining = len(q.queued) > 0; q.draining {
+		next, q.queued[0], q.queued = q.queued[0], queuedEvent{}, q.queued[1:]
+	}
+	return next, q.draining
+}

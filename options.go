@@ -1,0 +1,102 @@
+package watchlock
+
+import (
+	"slices"
+	"time"
+)
+
+// An Option configures a lock or, given to [New] or [NewQuorum], all of a
+// Manager's locks. A bad one is reported by the first acquire, before any I/O.
+type Option func(*options)
+
+type options struct {
+	ttl, grace, poll time.Duration
+	minHold, maxHold time.Duration
+	graceSet         bool
+	fixed, fencing   bool
+	replicas         int
+	label            string
+	tokenFunc        func() string
+	observers        []Observer
+}
+
+// WithTTL sets how long a lock outlives its last renewal, and so how long a
+// crashed holder blocks the others. Renewal runs every TTL/3.
+// The default is 20 seconds, and the least is 10 milliseconds.
+func WithTTL(ttl time.Duration) Option {
+	return func(o *options) { o.ttl = ttl }
+}
+
+// WithGrace sets how long before the key can expire the lease ends: the time
+// that work has to stop in. It must be positive, and at most half the TTL unless
+// the lease is fixed. The default is a tenth of the TTL.
+func WithGrace(grace time.Duration) Option {
+	return func(o *options) { o.grace, o.graceSet = grace, true }
+}
+
+// WithoutRenewal makes the lease fixed: it ends with [ErrLost] after the TTL
+// less the grace.
+func WithoutRenewal() Option {
+	return func(o *options) { o.fixed = true }
+}
+
+// WithLabel sets the text, of at most 256 bytes, that names the holder in its
+// token and in [Manager.Inspect]. The default is host:pid.
+func WithLabel(label string) Option {
+	return func(o *options) { o.label = label }
+}
+
+// WithTokenFunc makes next the source of tokens, the values that Redis stores.
+// It may be called concurrently, and more than once for an acquisition.
+//
+// It must never repeat a value, in any process: two holders with one token look
+// like one. A token has 1 to 1024 bytes and does not begin with "watchlock:".
+// To [Manager.Inspect] and [Manager.List], a mutex held by such a token is foreign.
+func WithTokenFunc(next func() string) Option {
+	return func(o *options) { o.tokenFunc = next }
+}
+
+// WithPollInterval sets how often a waiter checks the lock, in case no message
+// tells it of a release. The default is one second, and the least a millisecond.
+func WithPollInterval(interval time.Duration) Option {
+	return func(o *options) { o.poll = interval }
+}
+
+// WithFencing gives each acquisition of a key a higher [Lease.Fence] than those
+// before it, so that a store can refuse the writes of an earlier holder.
+//
+// A fence is at least the server's time in microseconds. It therefore keeps
+// rising when Redis loses the counter, provided that the clock of the server
+// that takes over is past the last fence. Fences do not order readers or
+// semaphore holders that overlap. A quorum refuses this option.
+func WithFencing() Option {
+	return func(o *options) { o.fencing = true }
+}
+
+// WithReplicas makes an acquire, hand-off or renewal count only once n replicas
+// have acknowledged it. Otherwise an acquire is rolled back with
+// [ErrNotReplicated], and a held lease runs out.
+//
+// A failover can still lose the lock if it promotes a replica that was not among
+// the n. A quorum refuses this option.
+func WithReplicas(n int) Option {
+	return func(o *options) { o.replicas = n }
+}
+
+// WithMinHold keeps the lock taken until d after it was acquired, even after
+// Unlock or a crash. Unlock does not wait for that. Zero means no minimum.
+func WithMinHold(d time.Duration) Option {
+	return func(o *options) { o.minHold = d }
+}
+
+// WithMaxHold ends the lease with [ErrLost], and stops renewing it, d after it
+// was acquired. The key frees on Unlock, or else within one TTL.
+// Zero means no maximum.
+func WithMaxHold(d time.Duration) Option {
+	return func(o *options) { o.maxHold = d }
+}
+
+// WithObserver adds an observer of the lock's events.
+func WithObserver(observer Observer) Option {
+	return func(o *options) { o.observers = append(slices.Clip(o.observers), observer) }
+}

@@ -1,0 +1,60 @@
+package watchlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+)
+
+// maxSemaphoreSize keeps sums of permits exact in Lua's floating point.
+const maxSemaphoreSize int64 = 1 << 50
+
+// A Semaphore shares a fixed number of permits. Requests are served in order of
+// arrival, so a large one is not starved. Each holder has a lease of its own.
+// Fences do not order holders that overlap. It is safe for concurrent use.
+type Semaphore struct {
+	base *lock
+	size int
+}
+
+// Semaphore returns a semaphore of size permits on key. While it has holders, a
+// request that names another size fails. The options override the Manager's.
+func (m *Manager) Semaphore(key string, size int, opts ...Option) *Semaphore {
+	l := m.newLock([]string{key}, opts)
+	switch {
+	case m.quorum:
+		l.invalid = errors.New("a Semaphore is not sound on a quorum: different majorities would give out too many permits")
+	case size < 1 || int64(size) > maxSemaphoreSize:
+		l.invalid = fmt.Errorf("a semaphore's size must be from 1 to 2^50, not %d", size)
+	}
+	return &Semaphore{l, size}
+}
+
+// Acquire waits for n permits, as [Mutex.Lock] does. Return them with [Lease.Release].
+func (s *Semaphore) Acquire(ctx context.Context, n int) (*Lease, error) {
+	return s.permits(n).acquire(ctx, waiting)
+}
+
+// TryAcquire is like Acquire, but returns [ErrLocked] if too few permits are free
+// or anyone is queued.
+func (s *Semaphore) TryAcquire(ctx context.Context, n int) (*Lease, error) {
+	return s.permits(n).acquire(ctx, trying)
+}
+
+// Do runs fn while it holds n permits, as [Mutex.Do] does.
+func (s *Semaphore) Do(ctx context.Context, n int, fn func(context.Context) error) error {
+	return s.permits(n).do(ctx, waiting, fn)
+}
+
+func (s *Semaphore) permits(n int) *lock {
+	base := s.base
+	l := &lock{
+		settings: base.settings, manager: base.manager, keys: base.keys, name: base.name, invalid: base.invalid,
+		share: []string{"size", strconv.Itoa(s.size), "weight", strconv.Itoa(n)},
+	}
+	if l.invalid == nil && (n < 1 || n > s.size) {
+		l.invalid = fmt.Errorf("cannot take %d permits from a semaphore of size %d", n, s.size)
+	}
+	return l
+}

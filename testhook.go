@@ -1,0 +1,17 @@
+package watchlock
+
+import (
+	"io"
+
+	"github.com/watchlock/watchlock/internal/testhook"
+)
+
+func init() {
+	testhook.LoseLease = func(manager io.Closer, token string) {
+		for _, h := range manager.(*Manager).watchdog.live() {
+			if h.lease.token == token {
+				h.lease.end(errTaken)
+			}
+		}
+	}
+}

@@ -1,0 +1,120 @@
+package watchlock
+
+import (
+	"context"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// A ticket names a detached hold. Its text is
+//
+//	wl1.<checksum of the keys>.<milliseconds of minimum hold left>.<token in base64url>
+type ticket struct {
+	keys    string
+	minHold time.Duration
+	token   string
+}
+
+const ticketFormat = "wl1"
+
+// Detach ends the lease without releasing the lock, and returns a ticket with
+// which any process can [Mutex.Resume] it within one TTL. The Mutex is unlocked
+// locally. The ticket is printable ASCII and works once, so it is safe to deliver
+// more than once.
+//
+// If ctx has ended already or the Manager is closed, the hold is left as it is.
+// After any other error the hold is over, and the lock frees within one TTL.
+func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
+	l, lease := mu.lock, mu.Lease()
+	if err := l.check(ctx); err != nil {
+		return "", l.wrap(err)
+	}
+	ok, lost := lease.giveUp(errDetached)
+	if !ok {
+		return "", l.wrap(ErrNotHeld)
+	}
+	if err = lost; err == nil {
+		err = lease.swap(ctx, detachedPrefix+lease.token, l.ttl, errTaken)
+	}
+	if err != nil {
+		_ = lease.releaseKeys(ctx.Done()) // err says more
+		return "", lease.finish(lost, err)
+	}
+	return newTicket(lease).String(), lease.finish(nil, nil)
+}
+
+// Resume takes over the lock that a ticket from [Mutex.Detach] stands for, with a
+// new token and, under [WithFencing], a new fence. What was left of the minimum
+// hold carries over; a maximum hold counts from now.
+//
+// It returns [ErrNotHeld] if the ticket was used, or its lock has expired. If it
+// fails in mid-request, the ticket may be spent and the lock released.
+func (mu *Mutex) Resume(ctx context.Context, ticket string) error {
+	l := mu.lock
+	if err := l.check(ctx); err != nil {
+		return l.wrap(err)
+	}
+	t, err := parseTicket(ticket)
+	if err == nil && t.keys != checksum(l.keys) {
+		err = errors.New("the ticket is for other keys")
+	}
+	if err != nil {
+		return l.wrap(fmt.Errorf("%w: %w", ErrNotHeld, err))
+	}
+	a := l.newAttempt(ctx, trying)
+	a.ticket = &t
+	_, err = a.acquire()
+	return err
+}
+
+// swap puts marker in place of the lease's token on each key, for at least ttl.
+// It returns gone if the token does not hold one of them.
+func (l *Lease) swap(ctx context.Context, marker string, ttl time.Duration, gone error) error {
+	a := l.lock.newAttempt(ctx, trying)
+	defer a.stop()
+	call := l.lock.acquireCall(ttl, "from", l.token)
+	for i := range l.holds {
+		got, err := a.ask(&l.holds[i], question{call: call, keys: l.holds[i].key.alone(), token: marker})
+		if err != nil {
+			return err
+		}
+		if got.outcome != done {
+			return gone
+		}
+	}
+	return nil
+}
+
+func newTicket(lease *Lease) ticket {
+	return ticket{checksum(lease.lock.keys), max(time.Until(lease.keepUntil), 0), lease.token}
+}
+
+func (t ticket) String() string {
+	return strings.Join([]string{
+		ticketFormat, t.keys, milliseconds(t.minHold), base64.RawURLEncoding.EncodeToString([]byte(t.token)),
+	}, ".")
+}
+
+func parseTicket(text string) (ticket, error) {
+	if fields := strings.Split(text, "."); len(fields) == 4 && fields[0] == ticketFormat {
+		ms, msErr := strconv.ParseUint(fields[2], 10, 40)
+		token, tokenErr := base64.RawURLEncoding.DecodeString(fields[3])
+		if msErr == nil && tokenErr == nil {
+			return ticket{fields[1], time.Duration(ms) * time.Millisecond, string(token)}, nil
+		}
+	}
+	return ticket{}, errors.New("the text is not a ticket from Detach")
+}
+
+func checksum(keys []lockKey) string {
+	sum := crc32.NewIEEE()
+	for _, key := range keys {
+		_, _ = fmt.Fprintf(sum, "%d:%s", len(key[0]), key[0]) // a hash accepts every write
+	}
+	return fmt.Sprintf("%08x", sum.Sum32())
+}
