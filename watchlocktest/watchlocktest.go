@@ -1,0 +1,64 @@
+// Package watchlocktest gives tests a watchlock Manager on an embedded server,
+// miniredis, whose TTLs run in real time.
+package watchlocktest
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/testhook"
+)
+
+// Locks is a Manager with a server of its own.
+type Locks struct {
+	*watchlock.Manager
+
+	// Client is connected to the server. A second Manager on it can play a rival process.
+	Client *redis.Client
+
+	t testing.TB
+}
+
+// New starts a server on loopback and returns a Manager for it. Both are closed
+// when the test ends. The server has no replicas.
+func New(t testing.TB, opts ...watchlock.Option) *Locks {
+	t.Helper()
+	server := miniredis.RunT(t)
+	server.ClockTTL(true)
+	client := redis.NewClient(&redis.Options{Addr: server.Addr()})
+	locks := &Locks{Manager: watchlock.New(client, opts...), Client: client, t: t}
+	t.Cleanup(func() {
+		if err := locks.Close(); err != nil {
+			t.Error(err)
+		}
+		_ = client.Close() // the test may have closed it
+	})
+	return locks
+}
+
+// Lose makes every hold of key be lost at once, whatever its TTL. When it
+// returns, the contexts of this Manager's leases on key have ended with
+// [watchlock.ErrLost], and the key is free for the next waiter. The leases of
+// other Managers find out at their next renewal.
+//
+// It fails the test if nobody holds key, and may be called from any goroutine.
+func (l *Locks) Lose(key string) {
+	l.t.Helper()
+	ctx := context.Background()
+	state, err := l.Inspect(ctx, key)
+	if err != nil || len(state.Holders) == 0 {
+		l.t.Errorf("watchlocktest: no hold of %q to lose (error: %v)", key, err)
+	}
+	for _, holder := range state.Holders {
+		testhook.LoseLease(l.Manager, holder.Token)
+		// The holder, once told, may be quicker to release.
+		if err := l.Release(ctx, key, holder.Token); err != nil && !errors.Is(err, watchlock.ErrNotHeld) {
+			l.t.Errorf("watchlocktest: %v", err)
+		}
+	}
+}
