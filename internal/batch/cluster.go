@@ -33,8 +33,8 @@ func (s *Sender) routeToNodes(batch []*Request) {
 	}
 }
 
-// follow reports whether it sent r on to the node that err names. A node's own
-// client follows no redirection and never refreshes the map of slots.
+// follow reports whether it took r, to send it on to the node that err names.
+// A node's own client follows no redirection and never refreshes the map of slots.
 func (s *Sender) follow(r *Request, err error) bool {
 	if err == nil || s.cluster == nil || fromServer(err) && Permanent(err) {
 		return false
@@ -43,25 +43,32 @@ func (s *Sender) follow(r *Request, err error) bool {
 
 	_, moved := redis.IsMovedError(err)
 	target, ask := redis.IsAskError(err)
-	var node redis.UniversalClient // nil is the cluster client, which follows both
 	switch {
 	case r.redirected || !moved && !ask:
 		return false
 	case r.Replicas == 0:
+		r.redirected = true
+		s.laneFor(nil, r).add(r) // the cluster client follows both
 	case moved:
 		// The cluster client would send WAIT to any node. The caller's next
 		// request finds the new one in the refreshed map.
 		return false
 	default:
-		master := s.masterAt(target)
-		if master == nil {
-			return false
-		}
-		node, r.asking = master, true
+		// Finding the node can take I/O, which must not hold up the rest of the batch.
+		s.tasks.Go(func() { s.sendAsking(r, target, err) })
 	}
-	r.redirected = true
-	s.laneFor(node, r).add(r)
 	return true
+}
+
+// sendAsking sends r to the node at addr, which is importing its slot.
+func (s *Sender) sendAsking(r *Request, addr string, redirection error) {
+	node := s.masterAt(addr)
+	if node == nil {
+		r.fail(redirection, false)
+		return
+	}
+	r.redirected, r.asking = true, true
+	s.laneFor(node, r).add(r)
 }
 
 func (s *Sender) masterAt(addr string) *redis.Client {

@@ -18,6 +18,7 @@ var passing = []string{
 	"LOADING ", "BUSY ", "READONLY ", "MASTERDOWN ", "NOREPLICAS ", "UNBLOCKED ",
 	"CLUSTERDOWN ", "TRYAGAIN ", "MOVED ", "ASK ",
 	"max number of clients", "non local key", "cluster is down",
+	"WAIT cannot be used with replica", // a demoted primary, after a script that wrote nothing
 }
 
 // Permanent reports whether trying again would only meet err again, as with a
