@@ -63,7 +63,7 @@ func TestAStuckSlotLookupHoldsUpNoOtherLock(t *testing.T) {
 		if stuck.Load() {
 			<-t.Context().Done()
 		}
-		return owner.Admin.ClusterSlots(ctx).Result()
+		return owner.Admin.ClusterSlots(ctx).Result() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 	}
 	locks := manage(t, redis.NewClusterClient(options), watchlock.WithTTL(shortTTL), replicated)
 	hold(t, mutex, locks, slotKey)

@@ -34,7 +34,7 @@ func TestALateGrantIsKeptAndRenewed(t *testing.T) {
 	lease := hold(t, mutex, locks.Manager, "job")
 	await(t, "the request is held", late.Sprung)
 	late.Release()
-	awaitKey(t, "job", q[2])
+	awaitJob(t, q[2])
 
 	q[0].Kill() // now the majority needs the late grant
 	outliveTTL(t, lease)

@@ -44,9 +44,10 @@ func (q quorum) join(t *testing.T, opts ...watchlock.Option) member {
 	return m
 }
 
-func awaitKey(t *testing.T, key string, servers ...*testredis.Server) {
+// awaitJob waits until each of servers has the key that the quorum tests lock.
+func awaitJob(t *testing.T, servers ...*testredis.Server) {
 	t.Helper()
 	for _, server := range servers {
-		testredis.Eventually(t, key+" is on "+server.Addr, func() bool { return exists(t, server, key) })
+		testredis.Eventually(t, "job is on "+server.Addr, func() bool { return exists(t, server, "job") })
 	}
 }

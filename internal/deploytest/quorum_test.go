@@ -77,7 +77,7 @@ func TestSplitVotesDoNotLivelock(t *testing.T) {
 			return err
 		})
 	}
-	awaitKey(t, "job", q[:]...)
+	awaitJob(t, q[:]...)
 	for _, g := range gates {
 		g.open()
 	}
@@ -95,7 +95,7 @@ func TestAQuorumsLossIsImmediateOnlyWhenRefusalsRuleOutAMajority(t *testing.T) {
 		}
 	}))
 	lease := hold(t, mutex, locks.Manager, "job")
-	awaitKey(t, "job", q[:]...)
+	awaitJob(t, q[:]...)
 
 	// One yes, one no and one error leave a majority possible.
 	q[0].Do(t, "del", "job")
@@ -113,7 +113,7 @@ func TestAQuorumUsesNoHelperKeyAndNoMessage(t *testing.T) {
 	q := startQuorum(t)
 	locks := q.join(t).Manager
 	lease := hold(t, mutex, locks, "job")
-	awaitKey(t, "job", q[:]...)
+	awaitJob(t, q[:]...)
 	w := startWaiter(t.Context(), mutex, locks, "job")
 	for _, server := range q {
 		testredis.Eventually(t, "the waiter has asked repeatedly", func() bool { return calls(t, server, "evalsha") > 4 })
