@@ -112,9 +112,9 @@ func (h *hold) abandon(released func(answer)) bool {
 		if h.claims[i].granted {
 			rounds[i] = r
 			r.servers++
-			r.need++
 		}
 	}
+	r.need = r.servers
 	h.lease.mu.Unlock()
 	for server := range h.claims {
 		h.release(server, rounds[server])

@@ -28,7 +28,8 @@ const ticketFormat = "wl1"
 // more than once.
 //
 // If ctx has ended already or the Manager is closed, the hold is left as it is.
-// After any other error the hold is over, and the lock frees within one TTL.
+// Otherwise Detach goes through, waiting at most five seconds for each key. After
+// an error the hold is then over, and the lock frees within one TTL.
 func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
 	l, lease := mu.lock, mu.Lease()
 	if err := l.check(ctx); err != nil {
@@ -39,10 +40,11 @@ func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
 		return "", l.wrap(ErrNotHeld)
 	}
 	if err = lost; err == nil {
-		err = lease.swap(ctx, detachedPrefix+lease.token, l.ttl, errTaken)
+		// ctx may come from the lease, and so have ended with it just now.
+		err = lease.swap(context.WithoutCancel(ctx), detachedPrefix+lease.token, l.ttl, errTaken)
 	}
 	if err != nil {
-		_ = lease.releaseKeys(ctx.Done()) // err says more
+		_ = lease.releaseKeys(nil) // err says more
 		return "", lease.finish(lost, err)
 	}
 	return newTicket(lease).String(), lease.finish(nil, nil)

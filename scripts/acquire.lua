@@ -274,8 +274,9 @@ local replies = {}
 for i, token in ipairs(tokens) do
   local at = (i - 1) * keys_each
   local key, queue, counter = KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3]
-  if plain and (not queue or redis.call('EXISTS', queue) == 0)
-      and redis.call('SET', key, token, 'NX', 'PX', ARGV[2]) then
+  -- Not SET NX, which at maxmemory would fail a waiter that was handed the key.
+  if plain and redis.call('EXISTS', key, queue or key) == 0 then
+    redis.call('SET', key, token, 'PX', ARGV[2])
     replies[i] = acquired(counter)
   else
     replies[i] = acquire(key, queue, counter, token)
