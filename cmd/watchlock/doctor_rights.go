@@ -1,0 +1,132 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/keyname"
+	"github.com/watchlock/watchlock/scripts"
+)
+
+// Rights are checked by using them: few users may ask the ACL, and providers
+// restrict commands in other ways too.
+
+func (e *exam) checkLocking(ctx context.Context, prefix string) finding {
+	const check = "locking"
+	key, found := e.probeKey(ctx, prefix)
+	if !found {
+		return finding{check, unknown, "no key with this prefix lives on this primary"}
+	}
+	switch err := e.useLocks(ctx, key); {
+	case err == nil:
+		return finding{check, pass, "took, renewed, handed over, revoked and released a lock"}
+	case redis.IsPermissionError(err) || redis.HasErrorPrefix(err, "The user executing") || redis.HasErrorPrefix(err, "Error running script"):
+		return finding{check, fail, fmt.Sprintf("%v; grant that right or, if the user may touch only some keys, give --prefix", err)}
+	default:
+		return finding{check, fail, err.Error()}
+	}
+}
+
+// probeKey returns an unused key that this server holds, since each node of a
+// cluster has an ACL of its own.
+func (e *exam) probeKey(ctx context.Context, prefix string) (key string, found bool) {
+	key = prefix + "watchlock-doctor-" + rand.Text()
+	nodes, ok := e.client.(*redis.ClusterClient)
+	if !ok {
+		return key, true
+	}
+	for i := range 1 << 16 { // a hash tag in the prefix pins them all to one node
+		candidate := key + strconv.Itoa(i)
+		if owner, err := nodes.MasterForKey(ctx, candidate); err != nil || owner.Options().Addr == e.name {
+			return candidate, true // the probe meets the error again, and reports it
+		}
+	}
+	return "", false
+}
+
+func (e *exam) useLocks(ctx context.Context, key string) error {
+	locks := watchlock.New(e.client)
+	defer locks.Close() // which finishes the releases of a probe that failed
+	if err := e.useMutex(ctx, locks, key); err != nil || e.quorum {
+		return err
+	}
+	if err := useQueue(ctx, locks, key); err != nil {
+		return err
+	}
+	// Fencing comes last, when DEL is known to work: its counter outlives the lock.
+	err := locks.Semaphore(key, 2, watchlock.WithFencing()).Do(ctx, 2, func(context.Context) error { return nil })
+	_ = locks.Close()
+	return errors.Join(err, e.client.Del(context.WithoutCancel(ctx), keyname.Fence(key)).Err())
+}
+
+func (e *exam) useMutex(ctx context.Context, locks *watchlock.Manager, key string) error {
+	mu := locks.Mutex(key)
+	if err := mu.TryLock(ctx); err != nil {
+		return err
+	}
+	// The watchdog's own renewal would take a third of the TTL to come.
+	token := mu.Lease().Token()
+	err := e.client.Eval(ctx, scripts.Extend, []string{key}, token, 2*defaultTTL.Milliseconds()).Err()
+	if err == nil {
+		err = locks.Revoke(ctx, key, token)
+	}
+	if released := mu.Unlock(ctx); err == nil && !errors.Is(released, watchlock.ErrLost) {
+		return released
+	}
+	return err
+}
+
+// useQueue hands a lock from a holder to a waiter.
+func useQueue(ctx context.Context, locks *watchlock.Manager, key string) error {
+	const poll = 20 * time.Millisecond // for a user without channel rights
+	holder := locks.Mutex(key)
+	if err := holder.TryLock(ctx); err != nil {
+		return err
+	}
+	waitCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	waited := make(chan error, 1)
+	go func() {
+		waited <- locks.Mutex(key, watchlock.WithPollInterval(poll)).Do(waitCtx, func(context.Context) error { return nil })
+	}()
+	state, err := locks.Inspect(ctx, key)
+	for ; err == nil && len(state.Waiters) == 0 && len(waited) == 0; state, err = locks.Inspect(ctx, key) {
+		time.Sleep(poll)
+	}
+	if err = errors.Join(err, holder.Unlock(ctx)); err != nil {
+		cancel()
+		<-waited
+		return err
+	}
+	return <-waited
+}
+
+func (e *exam) checkScan(ctx context.Context) finding {
+	const check = "listing"
+	if err := e.node.Scan(ctx, 0, "", 1).Err(); err != nil {
+		return finding{check, warn, fmt.Sprintf("%v; grant +scan for 'watchlock list'", err)}
+	}
+	return finding{check, pass, "may scan"}
+}
+
+func (e *exam) checkChannels(ctx context.Context) finding {
+	const check = "channels"
+	channel := "watchlock:" + rand.Text()
+	subscription := e.node.Subscribe(ctx, channel)
+	defer subscription.Close()
+	_, err := subscription.ReceiveTimeout(ctx, cleanupPatience) // Subscribe itself reports no refusal
+	if err == nil {
+		err = e.node.Publish(ctx, channel, "").Err()
+	}
+	if err != nil {
+		return finding{check, warn, fmt.Sprintf("%v; waiters will poll, so grant &watchlock:* +subscribe +publish for prompt hand-overs", err)}
+	}
+	return finding{check, pass, "may subscribe and publish on watchlock:*"}
+}

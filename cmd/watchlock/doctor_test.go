@@ -1,0 +1,95 @@
+package main
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/watchlock/watchlock/internal/testredis"
+)
+
+func expectNoKeys(t *testing.T, servers ...*testredis.Server) {
+	t.Helper()
+	for _, server := range servers {
+		if keys, _ := server.Do(t, "keys", "*").StringSlice(); len(keys) > 0 {
+			t.Errorf("%s was left with %q", server.Addr, keys)
+		}
+	}
+}
+
+func TestDoctorPassesASoundServerAndLeavesNoKey(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t, "appendonly yes", "appendfsync no")
+	rigAt(t, "redis://"+server.Addr).start("doctor", "--ttl=1h").exits(0,
+		"ok version", "ok eviction", "warn persistence with appendfsync no", "ok replicas", "ok latency", "ok locking", "ok listing", "ok channels")
+	expectNoKeys(t, server)
+}
+
+func TestDoctorFindsEvictionWithoutConfig(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t, `rename-command CONFIG ""`, "maxmemory 100mb", "maxmemory-policy volatile-lru", "appendonly yes")
+	rigAt(t, "redis://"+server.Addr).start("doctor").exits(exitRefused, "FAIL eviction volatile-lru", "unknown persistence", "ok locking")
+}
+
+func TestDoctorFindsMissingRights(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t)
+	r := rigAt(t, "redis://app:pw@"+server.Addr)
+	server.Do(t, "acl", "setuser", "app", "on", ">pw", "~app:*", "resetchannels", "+@all", "-info", "-scan", "-ping")
+	r.start("doctor").exits(exitRefused, "FAIL locking", "--prefix")
+	r.start("doctor", "--prefix=app:").exits(0, "unknown settings", "ok locking", "warn listing", "warn channels")
+	server.Do(t, "acl", "setuser", "app", "&watchlock:*", "-zadd")
+	r.start("doctor", "--prefix=app:").exits(exitRefused, "FAIL locking", "ok channels")
+	expectNoKeys(t, server)
+}
+
+func TestDoctorProbesEveryPrimaryOfACluster(t *testing.T) {
+	t.Parallel()
+	nodes := testredis.StartCluster(t).Nodes
+	r := rigAt(t, "redis+cluster://"+nodes[0].Addr)
+	nodes[2].Do(t, "acl", "setuser", "default", "resetkeys")
+	output := r.start("doctor").exits(exitRefused, nodes[0].Addr, nodes[1].Addr, nodes[2].Addr, "1 of the checks failed")
+	if n := strings.Count(output, "handed over"); n != 2 {
+		t.Errorf("%d primaries passed:\n%s", n, output)
+	}
+	expectNoKeys(t, nodes[:2]...)
+	r.start("doctor", "--url=redis://"+nodes[0].Addr).exits(exitRefused, "FAIL cluster")
+	r.start("status", "foo", "--url=redis://"+nodes[0].Addr).exits(exitUnavailable, "write redis+cluster://")
+}
+
+func TestDoctorFollowsSentinelToThePrimary(t *testing.T) {
+	t.Parallel()
+	s := testredis.StartSentinel(t, time.Hour)
+	r := rigAt(t, "redis+sentinel://"+s.Watcher.Addr+"?master_name="+testredis.MasterName)
+	r.start("doctor").exits(0, "warn replicas 1 connected", "ok locking")
+	r.start("doctor", "--url=redis://"+s.Servers[1].Addr).exits(exitRefused, "name its primary, "+s.Servers[0].Addr)
+}
+
+func TestDoctorChecksEveryServerOfAQuorum(t *testing.T) {
+	t.Parallel()
+	first, second := testredis.Start(t), testredis.Start(t, "requirepass pw")
+	r := rigAt(t, "redis://"+first.Addr, "redis://"+second.Addr)
+	r.start("doctor").exits(exitRefused, first.Addr+" ok version", second.Addr+" FAIL connection", "use three or five")
+	expectNoKeys(t, first)
+}
+
+func TestEachSettingGetsTheVerdictItDeserves(t *testing.T) {
+	for want, findings := range map[verdict][]finding{
+		pass: {
+			serverInfo{"redis_version": "6.2.0"}.judgeVersion(), serverInfo{"redis_version": "10.0.0"}.judgeVersion(),
+			serverInfo{"aof_enabled": "1", "appendfsync": "always"}.judgePersistence(), judgeQuorum(3, []string{"a", "", ""}),
+		},
+		unknown: {serverInfo{}.judgeVersion(), serverInfo{}.judgeEviction(), serverInfo{}.judgePersistence(), serverInfo{}.judgeReplicas(single)},
+		warn: {
+			serverInfo{"maxmemory_policy": "allkeys-lru", "maxmemory": "0"}.judgeEviction(), serverInfo{"aof_enabled": "0"}.judgePersistence(),
+			serverInfo{"connected_slaves": "0"}.judgeReplicas(sentinel), judgeLatency(200*time.Millisecond, time.Second),
+		},
+		fail: {serverInfo{"redis_version": "6.0.20"}.judgeVersion(), judgeLatency(400*time.Millisecond, time.Second), judgeQuorum(3, []string{"a", "b", "a"})},
+	} {
+		for _, got := range findings {
+			if got.verdict != want {
+				t.Errorf("want %s, got %+v", want, got)
+			}
+		}
+	}
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/testredis"
+)
+
+const actAsCommand = "WATCHLOCK_TEST_ACT_AS_COMMAND"
+
+// TestMain lets the test binary stand in for the command, so that tests see real
+// exit statuses and signals.
+func TestMain(m *testing.M) {
+	if os.Getenv(actAsCommand) != "" {
+		main()
+	}
+	_ = flag.Set("test.parallel", "8") // the tests mostly wait; -parallel still overrides this
+	os.Exit(m.Run())
+}
+
+// A rig runs the command against one deployment, in a directory of its own.
+type rig struct {
+	*testing.T
+	url, dir, program string
+	locks             *watchlock.Manager // only on miniredis
+	mini              *miniredis.Miniredis
+}
+
+func rigAt(t *testing.T, urls ...string) *rig {
+	program, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return &rig{T: t, url: strings.Join(urls, " "), dir: t.TempDir(), program: program}
+}
+
+func newRig(t *testing.T) *rig {
+	t.Parallel()
+	mini := miniredis.RunT(t)
+	mini.ClockTTL(true)
+	client := redis.NewClient(&redis.Options{Addr: mini.Addr()})
+	r := rigAt(t, "redis://"+mini.Addr())
+	r.mini, r.locks = mini, watchlock.New(client, watchlock.WithLabel("rival"), watchlock.WithTTL(time.Hour))
+	t.Cleanup(func() {
+		_ = r.locks.Close()
+		_ = client.Close()
+	})
+	return r
+}
+
+func (r *rig) hold(key string, options ...watchlock.Option) *watchlock.Lease {
+	r.Helper()
+	mu := r.locks.Mutex(key, options...)
+	r.must(mu.TryLock(r.Context()))
+	return mu.Lease()
+}
+
+func (r *rig) state(key string) watchlock.State {
+	r.Helper()
+	state, err := r.locks.Inspect(r.Context(), key)
+	r.must(err)
+	return state
+}
+
+func (r *rig) must(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+func (r *rig) file(name string) string {
+	text, _ := os.ReadFile(filepath.Join(r.dir, name)) // empty until it is written
+	return string(text)
+}
+
+func (r *rig) command(program string, args ...string) *exec.Cmd {
+	cmd := exec.Command(program, args...)
+	cmd.Dir = r.dir
+	cmd.Env = append(os.Environ(), actAsCommand+"=1", "REDIS_URL="+r.url, "WL="+r.program, "GORACE=atexit_sleep_ms=0")
+	return cmd
+}
+
+// A process is a command that a test has started.
+type process struct {
+	*rig
+	cmd            *exec.Cmd
+	done           chan struct{}
+	stdout, stderr strings.Builder
+}
+
+func (r *rig) launch(cmd *exec.Cmd) *process {
+	r.Helper()
+	p := &process{rig: r, cmd: cmd, done: make(chan struct{})}
+	if cmd.Stdout == nil {
+		cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &p.stdout, &p.stderr, 5*time.Second
+	}
+	r.must(cmd.Start())
+	go func() {
+		defer close(p.done)
+		_ = cmd.Wait() // exits checks the status
+	}()
+	r.Cleanup(func() {
+		_ = cmd.Process.Kill()
+		<-p.done
+	})
+	return p
+}
+
+func (r *rig) start(args ...string) *process {
+	r.Helper()
+	return r.launch(r.command(r.program, args...))
+}
+
+// exits waits for the status, and checks that the output has each of texts.
+func (p *process) exits(status int, texts ...string) (output string) {
+	p.Helper()
+	select {
+	case <-p.done:
+	case <-time.After(testredis.Patience):
+		p.Fatalf("%q did not exit", p.cmd.Args[1:])
+	}
+	output = p.stdout.String() + p.stderr.String()
+	if got := p.cmd.ProcessState.ExitCode(); got != status {
+		p.Fatalf("%q exited with %d, not %d:\n%s", p.cmd.Args[1:], got, status, output)
+	}
+	for _, text := range texts {
+		if !strings.Contains(strings.Join(strings.Fields(output), " "), text) {
+			p.Errorf("%q did not print %q:\n%s", p.cmd.Args[1:], text, output)
+		}
+	}
+	return output
+}

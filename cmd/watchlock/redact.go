@@ -1,0 +1,49 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+)
+
+var (
+	// credentials matches the part of an argument that may hold a password.
+	credentials = regexp.MustCompile(`(?s)://(.*(?:@|password=).*)`)
+	// A server quotes the arguments of a command that it does not know, even AUTH.
+	echoedArguments = regexp.MustCompile(`, with args beginning with:.*`)
+)
+
+// redact removes passwords from text. Errors quote arguments, and a URL can be
+// mistyped into the place of any of them.
+func redact(text string) string {
+	for _, arg := range os.Args[1:] {
+		if match := credentials.FindStringSubmatch(arg); match != nil {
+			quoted := strconv.Quote(match[1])
+			text = strings.NewReplacer(match[1], "***", quoted[1:len(quoted)-1], "***").Replace(text)
+		}
+	}
+	return echoedArguments.ReplaceAllString(text, "")
+}
+
+// A redactingWriter is for what cobra prints by itself.
+type redactingWriter struct{ to io.Writer }
+
+func (w redactingWriter) Write(p []byte) (int, error) {
+	_, err := io.WriteString(w.to, redact(string(p)))
+	return len(p), err
+}
+
+// flagError drops what follows an unknown short flag, as in redis-cli's -aPASSWORD.
+func flagError(_ *cobra.Command, err error) error {
+	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && unknown.GetSpecifiedShortnames() != "" {
+		return fmt.Errorf("unknown flag: -%s", unknown.GetSpecifiedName())
+	}
+	return err
+}

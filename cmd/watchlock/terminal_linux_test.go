@@ -1,0 +1,173 @@
+package main
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/testredis"
+)
+
+// A session is a shell script on a pseudo-terminal of its own.
+type session struct {
+	*process
+	keyboard *os.File
+}
+
+func (r *rig) onTerminal(shell string) *session {
+	r.Helper()
+	fd, err := unix.Open("/dev/ptmx", unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	r.must(err)
+	master := os.NewFile(uintptr(fd), "ptmx")
+	r.must(unix.IoctlSetPointerInt(fd, unix.TIOCSPTLCK, 0))
+	number, err := unix.IoctlGetUint32(fd, unix.TIOCGPTN)
+	r.must(err)
+	tty, err := os.OpenFile("/dev/pts/"+strconv.Itoa(int(number)), os.O_RDWR|unix.O_NOCTTY, 0)
+	r.must(err)
+	defer tty.Close()
+	screen, err := os.Create(filepath.Join(r.dir, "screen"))
+	r.must(err)
+	copied := make(chan struct{})
+	go func() {
+		defer close(copied)
+		_, _ = io.Copy(screen, master) // it ends with an error when either side closes
+	}()
+	r.Cleanup(func() {
+		_ = master.Close()
+		<-copied
+		_ = screen.Close()
+		if r.Failed() {
+			r.Logf("the screen:\n%s", r.file("screen"))
+		}
+	})
+	cmd := r.command("sh", "-c", shell)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = tty, tty, tty
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
+	return &session{r.launch(cmd), master}
+}
+
+func (s *session) press(keys string) {
+	_, err := s.keyboard.WriteString(keys)
+	s.must(err)
+}
+
+func (s *session) shows(text string) {
+	s.Helper()
+	testredis.Eventually(s.T, "the screen shows "+text, func() bool { return strings.Contains(s.file("screen"), text) })
+}
+
+// awaitState waits for a process to have one of the states of proc(5). One that
+// has gone counts as a zombie.
+func (r *rig) awaitState(pid, states string) {
+	r.Helper()
+	testredis.Eventually(r.T, "process "+pid+" is in state "+states, func() bool {
+		stat, _ := os.ReadFile("/proc/" + pid + "/stat")
+		_, rest, _ := strings.Cut(string(stat), ") ")
+		return strings.Contains(states, (rest + "Z")[:1])
+	})
+}
+
+const (
+	reader     = `sh -c 'echo $$ >ready; read line; echo "child read $line"'`
+	shellReads = `read line; echo "shell read $line"`
+)
+
+func TestTheChildDiesWithAKilledParent(t *testing.T) {
+	r := newRig(t)
+	p := r.script(idle)
+	pid := r.awaitFile("ready")
+	r.must(p.cmd.Process.Kill())
+	r.awaitState(pid, "Z")
+}
+
+func TestTheChildReadsTheTerminalAndGivesItBack(t *testing.T) {
+	for name, line := range map[string]string{
+		"alone":                `"$WL" run k -- ` + reader,
+		"in a pipeline":        `"$WL" run k -- ` + reader + ` | cat`,
+		"after a failed start": `echo text >bad; chmod +x bad; "$WL" run k -- ./bad; ` + reader,
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newRig(t).onTerminal(line + "; " + shellReads)
+			s.press("one\ntwo\n")
+			s.shows("child read one")
+			s.shows("shell read two")
+		})
+	}
+}
+
+func TestAPagerCanReadTheTerminalAfterTheChildHas(t *testing.T) {
+	r := newRig(t)
+	s := r.onTerminal(`set -m; "$WL" run k -- sh -c 'read line; echo; ` + idle + `' | { read first; read line </dev/tty; echo "pager read $line"; }; read line`)
+	s.press("one\ntwo\n")
+	s.shows("pager read two")
+	r.expectKind(watchlock.KindMutex)
+}
+
+func TestCtrlCEndsTheChildAndTheCallingScript(t *testing.T) {
+	r := newRig(t)
+	s := r.onTerminal(`"$WL" run k -- ` + reader + `; exit 0`)
+	r.awaitFile("ready")
+	s.press("\x03")
+	s.exits(-1) // by a signal
+	testredis.Eventually(t, "the lock is free", func() bool { return !r.mini.Exists("k") })
+}
+
+func TestCtrlZSuspendsTheChildUntilFg(t *testing.T) {
+	for name, rest := range map[string]string{"alone": "", "in a pipeline": " | cat"} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			s := r.onTerminal(`set -m; "$WL" run --ttl 1h k -- sh -c '` + idle + `; read line; echo "child read $line"'` + rest + `; ` + shellReads + `; fg`)
+			r.awaitFile("ready")
+			s.press("\x1aone\n")
+			s.shows("shell read one")
+			r.awaitState(r.awaitFile("ready"), "TD") // D while it waits for a vfork that has stopped
+			r.write("finish", "", 0o644)
+			s.press("two\n")
+			s.shows("child read two")
+			s.exits(0)
+		})
+	}
+}
+
+func TestCtrlZDoesNothingWithoutAShellToResume(t *testing.T) {
+	r := newRig(t)
+	s := r.onTerminal(`exec "$WL" run k -- ` + reader)
+	r.awaitFile("ready")
+	s.press("\x1aone\n")
+	s.shows("child read one")
+}
+
+func TestAChildSuspendedPastItsLeaseNeverRunsAgain(t *testing.T) {
+	r := newRig(t)
+	s := r.onTerminal(`set -m; "$WL" run --ttl 4 k -- sh -c 'trap "echo >woke" CONT TERM; echo >ready; read line'; ` + shellReads + `; fg`)
+	r.awaitFile("ready")
+	s.press("\x1a")
+	testredis.Eventually(t, "the key expires", func() bool { return r.state("k").Kind == watchlock.KindFree })
+	s.press("\n")
+	if s.exits(exitLost); r.file("woke") != "" {
+		t.Error("the child ran without the lock")
+	}
+}
+
+func TestABackgroundRunLeavesTheTerminalAloneUntilFg(t *testing.T) {
+	r := newRig(t)
+	s := r.onTerminal(`set -m; "$WL" run --ttl 1h k -- ` + reader + ` & echo $! >job; ` + shellReads + `; fg`)
+	r.awaitState(r.awaitFile("job"), "T")
+	s.press("one\ntwo\n")
+	s.shows("shell read one")
+	s.shows("child read two")
+	s.exits(0)
+}
+
+func TestAWaiterTellsATerminalWhoHoldsTheLock(t *testing.T) {
+	r := newRig(t)
+	r.hold("k")
+	r.onTerminal(`"$WL" run k -- true`).shows("waiting for k, held by rival")
+}

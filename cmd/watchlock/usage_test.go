@@ -1,0 +1,111 @@
+package main
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+)
+
+func TestBadUsageNamesItsCause(t *testing.T) {
+	r := newRig(t)
+	for line, cause := range map[string]string{
+		"run k true":                         "KEY -- COMMAND",
+		"run k --":                           "KEY -- COMMAND",
+		"run --ttl 0 k -- true":              "--ttl must be at least 10ms",
+		"run --ttl 2 --grace 1.5 k -- true":  "half the TTL of 2s",
+		"run --min-hold 1us k -- true":       "at least 1ms",
+		"run -E 256 k -- true":               "0 to 255",
+		"run --limit 0 k -- true":            "--limit must be at least 1",
+		"run -s --limit 2 k -- true":         "choose one",
+		"status":                             "one KEY",
+		"revoke --token= k":                  "--token is empty",
+		"stats":                              "Did you mean this? status",
+		"list --url @URL --url @URL":         "(2 of 2): it repeats a server",
+		"list --url @URL/x":                  "not a database number",
+		"list --url @URL?db=1&nonsense=1":    "option 2",
+		"list --url redis+sentinel://@ADDR":  "master_name",
+		"list --url redis+cluster://@ADDR/3": "only database 0",
+		"list --url @ADDR":                   "must begin with redis://",
+		"list --url redis+sentinel://@ADDR?master_name=m&route_randomly=1": "option 2",
+	} {
+		line = strings.NewReplacer("@URL", r.url, "@ADDR", r.mini.Addr()).Replace(line)
+		r.start(strings.Fields(line)...).exits(exitUsage, cause)
+	}
+}
+
+func TestThereIsNoDefaultServer(t *testing.T) {
+	t.Setenv("REDIS_URL", "")
+	if _, err := openDeployment(nil); err == nil || !strings.Contains(err.Error(), "no server") {
+		t.Errorf("without a URL: %v", err)
+	}
+	if _, err := parseEndpoint("redis:///0"); err == nil {
+		t.Error("a URL without a host was accepted")
+	}
+}
+
+func TestDurationsAreSecondsOrHaveUnits(t *testing.T) {
+	for text, want := range map[string]time.Duration{"30": 30 * time.Second, ".25": 250 * time.Millisecond, "1m30s": 90 * time.Second, "0": 0} {
+		var d durationFlag
+		if err := d.Set(text); err != nil || d.Duration != want {
+			t.Errorf("%q gave %v, %v", text, d.Duration, err)
+		}
+	}
+	for _, text := range []string{"", "-1", "soon", "NaN", "1m30", "999999999", "1e99"} {
+		if new(durationFlag).Set(text) == nil {
+			t.Errorf("%q was accepted", text)
+		}
+	}
+}
+
+func TestHelpVersionAndCompletionNeedNoServer(t *testing.T) {
+	t.Parallel()
+	r := rigAt(t)
+	r.start("--help").exits(0, "doctor", "redis+sentinel://")
+	r.start("--version").exits(0, "watchlock version")
+	r.start("completion", "bash").exits(0, "__start_watchlock")
+	r.start("__complete", "run", "--min").exits(0, "--min-hold")
+}
+
+func TestPasswordsAreNeverPrinted(t *testing.T) {
+	t.Parallel()
+	const secret = "hunter2"
+	mini := miniredis.NewMiniRedis()
+	mini.RequireAuth("another") // before Start, since miniredis reads it without a lock
+	if err := mini.Start(); err != nil {
+		t.Fatal(err)
+	}
+	defer mini.Close()
+	addr := mini.Addr()
+	r := rigAt(t, "redis://:"+secret+"@"+addr)
+	check := func(status int, args ...string) {
+		t.Helper()
+		if output := r.start(args...).exits(status); strings.Contains(output, secret) {
+			t.Errorf("%q printed the password:\n%s", args, output)
+		}
+	}
+	check(0, "status", "--help")
+	check(0, "help", r.url)
+	check(exitUnavailable, "status", "k")
+	check(exitUnavailable, "doctor")
+	check(exitUsage, r.url)
+	check(exitUsage, "list", "-url="+r.url)
+	check(exitUsage, "list", "---url="+r.url)
+	check(exitUsage, "list", "-a"+secret)
+	check(exitUsage, "doctor", "--ttl", "redis://:\""+secret+"@"+addr)
+
+	// These are only parsed, since a mistake would make a host of the password.
+	for _, url := range []string{
+		"redis://:hunter2%zz@" + addr, "redis://:hunter2/x@" + addr, "redis://hunter2:1#x@" + addr,
+		"redis://hunter2:1?client_name=@" + addr, "redis://user:hunter2", "user:hunter2@" + addr,
+		"redis+sentinel://" + addr + "?master_name=m&password=x&hunter2",
+	} {
+		if _, err := parseEndpoint(url); err == nil || strings.Contains(err.Error(), secret) {
+			t.Errorf("%s gave %v", url, err)
+		}
+	}
+	if line := safeLine("ERR unknown command 'auth', with args beginning with: 'hunter2'"); strings.Contains(line, secret) {
+		t.Errorf("a server's echo was kept: %s", line)
+	}
+}
