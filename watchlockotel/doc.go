@@ -1,0 +1,45 @@
+// Package watchlockotel reports watchlock's events as OpenTelemetry metrics and spans.
+//
+//	locks := watchlock.New(client, watchlock.WithObserver(watchlockotel.NewObserver()))
+//
+// Close the Manager before shutting the providers down, so that its last events
+// reach them.
+//
+// # Instruments
+//
+//	watchlock.acquire.duration  histogram  seconds from a call to its outcome
+//	watchlock.hold.duration     histogram  seconds from acquisition to release or detachment
+//	watchlock.waits             counter    calls that found the lock busy, and waited
+//	watchlock.renewal.failures  counter    renewals that failed, and will be retried
+//	watchlock.losses            counter    holds that were lost, counted at the loss
+//	watchlock.events.dropped    counter    events that the Manager dropped, and the rest therefore miss
+//
+// No metric names a key; [WithLockName] tells locks apart. There is no gauge of
+// held locks, as one dropped event would leave it wrong for good.
+//
+// # Spans
+//
+//	watchlock.acquire          from a call to its outcome
+//	watchlock.hold             from acquisition to release or detachment
+//	watchlock.renewal_failure  an instant, and an error
+//	watchlock.loss             an instant, and an error
+//
+// Each is a child of the span that the lock was asked for under, and has the key
+// as watchlock.key. None has the token, with which a reader could release the
+// lock. A span is made only once it is over, so a hold is no parent of the work
+// done under it, and one that is never released has no hold span.
+//
+// # Outcomes
+//
+// The two histograms, and their spans, have the attribute watchlock.outcome. Those
+// marked * give the span an error status.
+//
+//	acquire  acquired
+//	         busy      ErrLocked, from a call that does not wait
+//	         canceled  the context was canceled, or the Manager closed
+//	         timeout*  a deadline passed
+//	         error*    anything else
+//	hold     released
+//	         lost*     ErrLost
+//	         error*    the release or detachment failed
+package watchlockotel

@@ -1,0 +1,49 @@
+package watchlockotel
+
+import (
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/metric/noop"
+)
+
+// The SDK's own buckets suit milliseconds. These span one round trip to a job of hours.
+var secondsBuckets = []float64{0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10, 30, 60, 300, 900, 3600, 14400}
+
+type instruments struct {
+	acquireDuration, holdDuration           metric.Float64Histogram
+	waits, renewalFailures, losses, dropped metric.Int64Counter
+}
+
+func newInstruments(meter metric.Meter) instruments {
+	return instruments{
+		acquireDuration: newHistogram(meter, "watchlock.acquire.duration", "Time from a call for a lock to its outcome."),
+		holdDuration:    newHistogram(meter, "watchlock.hold.duration", "Time from acquiring a lock to releasing or detaching it."),
+		waits:           newCounter(meter, "watchlock.waits", "{call}", "Calls that found the lock busy, and waited."),
+		renewalFailures: newCounter(meter, "watchlock.renewal.failures", "{renewal}", "Renewals that failed, and will be retried."),
+		losses:          newCounter(meter, "watchlock.losses", "{hold}", "Holds that ended before their holders gave them up."),
+		dropped:         newCounter(meter, "watchlock.events.dropped", "{event}", "Events dropped because observers fell behind."),
+	}
+}
+
+func newHistogram(meter metric.Meter, name, description string) metric.Float64Histogram {
+	histogram, err := meter.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(description),
+		metric.WithExplicitBucketBoundaries(secondsBuckets...))
+	if err != nil {
+		otel.Handle(err)
+	}
+	if histogram == nil {
+		return noop.Float64Histogram{}
+	}
+	return histogram
+}
+
+func newCounter(meter metric.Meter, name, unit, description string) metric.Int64Counter {
+	counter, err := meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(description))
+	if err != nil {
+		otel.Handle(err)
+	}
+	if counter == nil {
+		return noop.Int64Counter{}
+	}
+	return counter
+}

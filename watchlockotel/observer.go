@@ -1,0 +1,95 @@
+package watchlockotel
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/watchlock/watchlock"
+)
+
+const scope = "github.com/watchlock/watchlock/watchlockotel"
+
+// NewObserver returns an observer for [watchlock.WithObserver], which Managers
+// may share. A provider's refusal of an instrument goes to [otel.Handle].
+func NewObserver(opts ...Option) watchlock.Observer {
+	var o options
+	for _, apply := range opts {
+		apply(&o)
+	}
+	if o.meters == nil {
+		o.meters = otel.GetMeterProvider()
+	}
+	if o.tracers == nil {
+		o.tracers = otel.GetTracerProvider()
+	}
+	r := &recorder{instruments: newInstruments(o.meters.Meter(scope)), tracer: o.tracers.Tracer(scope), lockName: o.lockName}
+	return r.observe
+}
+
+// A recorder never changes: any event may be dropped, so each must stand alone.
+type recorder struct {
+	instruments
+	tracer   trace.Tracer
+	lockName func(key string) string
+}
+
+func (r *recorder) observe(ctx context.Context, e watchlock.Event) {
+	if e.Dropped > 0 {
+		r.dropped.Add(ctx, int64(e.Dropped)) // unnamed, as they may be any lock's
+	}
+	switch e.Kind {
+	case watchlock.EventWaiting:
+		r.waits.Add(ctx, 1, metric.WithAttributes(r.labels(e.Key)...))
+	case watchlock.EventAcquired, watchlock.EventAcquireFailed:
+		r.recordPeriod(ctx, e, "watchlock.acquire", r.acquireDuration, acquireOutcome(e.Err))
+	case watchlock.EventReleased:
+		r.recordPeriod(ctx, e, "watchlock.hold", r.holdDuration, holdOutcome(e.Err))
+	case watchlock.EventRenewalFailed:
+		r.recordFailure(ctx, e, "watchlock.renewal_failure", r.renewalFailures)
+	case watchlock.EventLost:
+		r.recordFailure(ctx, e, "watchlock.loss", r.losses)
+	}
+}
+
+func (r *recorder) recordPeriod(ctx context.Context, e watchlock.Event, spanName string, seconds metric.Float64Histogram, result outcome) {
+	labels := append(r.labels(e.Key), attribute.String("watchlock.outcome", result.name))
+	seconds.Record(ctx, e.Duration.Seconds(), metric.WithAttributes(labels...))
+	r.recordSpan(ctx, e, spanName, e.Time.Add(-e.Duration), labels, result.failure)
+}
+
+func (r *recorder) recordFailure(ctx context.Context, e watchlock.Event, spanName string, count metric.Int64Counter) {
+	labels := r.labels(e.Key)
+	count.Add(ctx, 1, metric.WithAttributes(labels...))
+	r.recordSpan(ctx, e, spanName, e.Time, labels, e.Err)
+}
+
+// recordSpan takes its times from the event, because observers may run late.
+func (r *recorder) recordSpan(ctx context.Context, e watchlock.Event, name string, start time.Time, labels []attribute.KeyValue, failure error) {
+	_, span := r.tracer.Start(ctx, name, trace.WithTimestamp(start),
+		trace.WithAttributes(attribute.String("watchlock.key", validText(e.Key))), trace.WithAttributes(labels...))
+	if failure != nil {
+		span.SetStatus(codes.Error, validText(failure.Error()))
+	}
+	span.End(trace.WithTimestamp(e.Time))
+}
+
+func (r *recorder) labels(key string) []attribute.KeyValue {
+	if r.lockName == nil {
+		return nil
+	}
+	if name := r.lockName(key); name != "" {
+		return []attribute.KeyValue{attribute.String("watchlock.name", validText(name))}
+	}
+	return nil
+}
+
+// validText is needed because a key may hold any bytes, and one string that is not
+// UTF-8 fails a whole OTLP export.
+func validText(s string) string { return strings.ToValidUTF8(s, "\uFFFD") }

@@ -1,0 +1,135 @@
+package watchlockotel_test
+
+import (
+	"context"
+	"math"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/watchlockotel"
+)
+
+func TestMetricsNameNoKeyByDefault(t *testing.T) {
+	m := observe(t)
+	m.must(m.Mutex("user:1").Do(t.Context(), nothing))
+	m.must(m.Semaphore("user:2", 3).Do(t.Context(), 1, nothing))
+	m.expectCounts(map[string]int64{
+		"watchlock.acquire.duration{watchlock.outcome=acquired}": 2,
+		"watchlock.hold.duration{watchlock.outcome=released}":    2,
+	})
+}
+
+func TestLockNameGroupsKeys(t *testing.T) {
+	m := observe(t, watchlockotel.WithLockName(func(key string) string {
+		group, _, _ := strings.Cut(key, ":")
+		return group
+	}))
+	for _, key := range []string{"user:1", "user:2", ":unnamed"} {
+		m.must(m.Mutex(key).Lock(t.Context()))
+	}
+	m.expectCounts(map[string]int64{
+		"watchlock.acquire.duration{watchlock.name=user,watchlock.outcome=acquired}": 2,
+		"watchlock.acquire.duration{watchlock.outcome=acquired}":                     1,
+	})
+}
+
+func TestBinaryKeyIsReportedAsValidText(t *testing.T) {
+	m := observe(t, watchlockotel.WithLockName(func(key string) string { return key }))
+	m.must(m.Mutex("k\xff").Lock(t.Context()))
+	m.expectSpans("watchlock.acquire{watchlock.key=k\uFFFD,watchlock.name=k\uFFFD,watchlock.outcome=acquired} Unset")
+	for _, attr := range m.spans.Ended()[0].Attributes() {
+		if strings.Contains(attr.Value.AsString(), "\xff") {
+			t.Errorf("%s is %q", attr.Key, attr.Value.AsString())
+		}
+	}
+}
+
+func TestSpansAreChildrenWithTheEventsTimes(t *testing.T) {
+	m := observe(t)
+	ctx, parent := m.tracers.Tracer("test").Start(t.Context(), "job")
+	var events []watchlock.Event
+	keep := watchlock.WithObserver(func(_ context.Context, e watchlock.Event) { events = append(events, e) })
+	m.must(m.Mutex("k", keep).Do(ctx, nothing))
+
+	_, sums := m.metrics()
+	spans := m.spans.Ended()
+	if len(spans) != 2 || len(events) != 2 {
+		t.Fatalf("%d spans for %d events, want 2 of each", len(spans), len(events))
+	}
+	for i, name := range []string{
+		"watchlock.acquire.duration{watchlock.outcome=acquired}",
+		"watchlock.hold.duration{watchlock.outcome=released}",
+	} {
+		span, e := spans[i], events[i]
+		if !span.Parent().Equal(parent.SpanContext()) {
+			t.Errorf("%s is no child of the caller's span", span.Name())
+		}
+		if !span.EndTime().Equal(e.Time) || span.EndTime().Sub(span.StartTime()) != e.Duration {
+			t.Errorf("%s ran from %v to %v, for the event %+v", span.Name(), span.StartTime(), span.EndTime(), e)
+		}
+		if math.Abs(sums[name]-e.Duration.Seconds()) > 1e-9 {
+			t.Errorf("%s is %v, want %v in seconds", name, sums[name], e.Duration)
+		}
+	}
+}
+
+func TestLossIsCountedOnceAndFailsTheHold(t *testing.T) {
+	m := observe(t)
+	_ = m.Mutex("k").Do(t.Context(), func(context.Context) error { // ErrLost
+		m.Lose("k")
+		return nil
+	})
+	m.expectCounts(map[string]int64{
+		"watchlock.acquire.duration{watchlock.outcome=acquired}": 1,
+		"watchlock.losses{}":                              1,
+		"watchlock.hold.duration{watchlock.outcome=lost}": 1,
+	})
+	m.expectSpans(
+		"watchlock.acquire{watchlock.key=k,watchlock.outcome=acquired} Unset",
+		"watchlock.loss{watchlock.key=k} Error",
+		"watchlock.hold{watchlock.key=k,watchlock.outcome=lost} Error")
+}
+
+func TestFailedRenewalIsCountedAndTraced(t *testing.T) {
+	m := observe(t)
+	failed, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	m.must(m.Mutex("k", watchlock.WithTTL(3*time.Second), on(watchlock.EventRenewalFailed, cancel)).Lock(t.Context()))
+	m.must(m.Client.Close())
+	<-failed.Done()
+
+	if counts, _ := m.metrics(); counts["watchlock.renewal.failures{}"] == 0 {
+		t.Errorf("no failure among %v", counts)
+	}
+	if spans := m.spanLines(); !slices.Contains(spans, "watchlock.renewal_failure{watchlock.key=k} Error") {
+		t.Errorf("no failure among %q", spans)
+	}
+}
+
+func TestEveryEventIsRecordedOrCountedAsDropped(t *testing.T) {
+	m := observe(t)
+	var stall sync.WaitGroup
+	stall.Add(1)
+	mu := m.Mutex("k", on(watchlock.EventAcquired, stall.Wait))
+	m.must(mu.Lock(t.Context()))
+	const tries = 5000 // more than the Manager queues
+	for range tries {
+		_ = mu.TryLock(t.Context()) // busy
+	}
+	stall.Done()
+	// Drops are reported with the next event, for which there must be room.
+	for deadline := time.Now().Add(30 * time.Second); len(m.spans.Ended()) < 100 && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+	m.must(mu.Unlock(t.Context()))
+
+	counts, _ := m.metrics()
+	busy, dropped := counts["watchlock.acquire.duration{watchlock.outcome=busy}"], counts["watchlock.events.dropped{}"]
+	if dropped == 0 || busy+dropped != tries {
+		t.Errorf("of %d tries, %d were recorded and %d dropped", tries, busy, dropped)
+	}
+}

@@ -1,0 +1,40 @@
+package watchlockotel
+
+import (
+	"context"
+	"errors"
+
+	"github.com/watchlock/watchlock"
+)
+
+// An outcome is how a call for a lock, or a hold, ended.
+type outcome struct {
+	name    string
+	failure error // nil also for errors that are part of normal running
+}
+
+func acquireOutcome(err error) outcome {
+	switch {
+	case err == nil:
+		return outcome{name: "acquired"}
+	case errors.Is(err, watchlock.ErrLocked):
+		return outcome{name: "busy"}
+	case errors.Is(err, context.Canceled), errors.Is(err, watchlock.ErrClosed):
+		return outcome{name: "canceled"}
+	case errors.Is(err, context.DeadlineExceeded):
+		return outcome{"timeout", err}
+	default:
+		return outcome{"error", err}
+	}
+}
+
+func holdOutcome(err error) outcome {
+	switch {
+	case err == nil:
+		return outcome{name: "released"}
+	case errors.Is(err, watchlock.ErrLost):
+		return outcome{"lost", err}
+	default:
+		return outcome{"error", err}
+	}
+}
