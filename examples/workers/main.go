@@ -13,11 +13,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/examples/internal/demoredis"
 )
 
 const (
@@ -34,32 +34,17 @@ func main() {
 }
 
 func run(out io.Writer, url string) error {
-	var options *redis.Options
-	if url == "" {
-		server, err := miniredis.Run()
-		if err != nil {
-			return err
-		}
-		defer server.Close()
-		server.ClockTTL(true)
-		options = &redis.Options{Addr: server.Addr()}
-		fmt.Fprintln(out, "Using an embedded server; set REDIS_URL for a real one.")
-	} else {
-		var err error
-		if options, err = redis.ParseURL(url); err != nil {
-			// The parser's own error can repeat the password.
-			return errors.New("REDIS_URL must look like redis://[user:password@]host:port[/db]")
-		}
-		fmt.Fprintf(out, "Using Redis at %s, from REDIS_URL.\n", options.Addr)
+	server, err := demoredis.Open(out, url)
+	if err != nil {
+		return err
 	}
-	client := redis.NewClient(options)
-	defer client.Close()
+	defer server.Close()
 	fmt.Fprintf(out, "The lock's TTL is %v, and each job takes %v.\n\n", ttl, jobTime)
 
 	story := &timeline{out: out, began: time.Now()}
 	workers, ctx := errgroup.WithContext(context.Background())
 	for i := 1; i <= 3; i++ {
-		workers.Go(func() error { return work(ctx, client, fmt.Sprint("worker-", i), i == 2, story) })
+		workers.Go(func() error { return work(ctx, server.Client, fmt.Sprint("worker-", i), i == 2, story) })
 		time.Sleep(50 * time.Millisecond)
 	}
 	return workers.Wait()
