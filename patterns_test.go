@@ -36,7 +36,13 @@ func minHoldSurvivesRenewalAndCrash(s *site) {
 	s.locked(m.MultiMutex(keys))
 	s.ok(m.Close())
 	for _, key := range append(keys, s.key) {
-		s.assert(s.inspect(key).TTL > never/2, "%s would not last its minimum hold", key)
+		lasting := 0
+		for _, store := range s.stores {
+			if store.PTTL(s.ctx, key).Val() > never/2 {
+				lasting++
+			}
+		}
+		s.assert(lasting > len(s.stores)/2, "%s would not last its minimum hold", key)
 	}
 }
 
