@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"golang.org/x/sync/errgroup"
+)
+
+// hold takes n locks, and measures what keeping them for two TTLs costs.
+func hold(n int, ttl time.Duration) measure {
+	return func(lib library, addr string) (figures, error) {
+		n, ttl := scaled(n), ttl
+		if *brief {
+			ttl = time.Second
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), trialTimeout)
+		defer cancel()
+		admin := redis.NewClient(&redis.Options{Addr: addr})
+		newMutex, err := lib.connect(addr, ttl)
+		if err != nil {
+			return nil, err
+		}
+		mutexes := make([]renewedMutex, n)
+		emptyMemory := liveMemory()
+		if err := lockAll(ctx, newMutex, mutexes); err != nil {
+			return nil, err
+		}
+
+		runtime.GC() // or the window would pay for the garbage of acquiring
+		before, beforeErr := readCPU(ctx, admin)
+		goroutines, began := 0, time.Now()
+		for time.Since(began) < 2*ttl {
+			time.Sleep(20 * time.Millisecond)
+			goroutines = max(goroutines, runtime.NumGoroutine())
+		}
+		lockSeconds := float64(n) * time.Since(began).Seconds()
+		after, afterErr := readCPU(ctx, admin)
+		keys, keysErr := admin.DBSize(ctx).Result()
+
+		memory, told := liveMemory()-emptyMemory, 0
+		for _, mu := range mutexes {
+			if mu.lost() {
+				told++
+			}
+		}
+		return figures{
+			float64(max(told, n-int(keys))), float64(goroutines), memory / float64(n),
+			microseconds(after.client-before.client) / lockSeconds, microseconds(after.server-before.server) / lockSeconds,
+		}, errors.Join(beforeErr, afterErr, keysErr)
+	}
+}
+
+func lockAll(ctx context.Context, newMutex client, mutexes []renewedMutex) error {
+	const goroutines = 256
+	var group errgroup.Group
+	for first := range goroutines {
+		group.Go(func() error {
+			for i := first; i < len(mutexes); i += goroutines {
+				mutexes[i] = newMutex(fmt.Sprint("job:", i)).(renewedMutex)
+				if err := mutexes[i].Lock(ctx); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+// liveMemory returns the bytes of reachable objects and of stacks.
+func liveMemory() float64 {
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc + stats.StackInuse)
+}
+
+// cpuTime is user and system time together.
+type cpuTime struct{ client, server time.Duration }
+
+func readCPU(ctx context.Context, admin *redis.Client) (cpuTime, error) {
+	var usage syscall.Rusage
+	usageErr := syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	info := admin.InfoMap(ctx, "cpu")
+	user, userErr := strconv.ParseFloat(info.Item("CPU", "used_cpu_user"), 64)
+	system, systemErr := strconv.ParseFloat(info.Item("CPU", "used_cpu_sys"), 64)
+	return cpuTime{
+		client: time.Duration(usage.Utime.Nano() + usage.Stime.Nano()),
+		server: time.Duration((user + system) * float64(time.Second)),
+	}, errors.Join(usageErr, info.Err(), userErr, systemErr)
+}
