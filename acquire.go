@@ -92,6 +92,7 @@ func (a *attempt) contend() error {
 			return err
 		}
 		a.lease = newLease(a.ctx, l, token)
+		a.lease.ticket = a.ticket
 		if err = a.takeAll(); err == nil {
 			return nil
 		}
@@ -130,25 +131,23 @@ func (a *attempt) takeAll() error {
 			return err
 		}
 	}
-	minHold := l.minHold
-	if a.ticket != nil {
-		minHold = a.ticket.minHold
-	}
-	return lease.begin(a.began, minHold)
+	return lease.begin(a.began)
 }
 
 // take gets one key, and puts it in the watchdog's care.
 func (a *attempt) take(h *hold, ttl time.Duration) error {
 	l := a.lock
-	call := l.acquireCall(ttl, l.share...)
-	if a.ticket != nil {
-		call = l.acquireCall(ttl, "from", detachedPrefix+a.ticket.token)
-	}
 	// The first request does not queue, so it is the same for every lock and
 	// shares a script call with the others. It also leaves nothing to clean up.
-	got, err := a.ask(h, question{call: call, keys: h.key, token: a.lease.token, fresh: l.tokenFunc != nil})
+	q := question{call: l.plainAcquire, keys: h.key, token: a.lease.token, fresh: l.tokenFunc != nil}
+	if a.ticket != nil {
+		q.call, q.swap = l.acquireCall(ttl, "from", a.ticket.marker()), true
+	} else if l.share != nil || ttl != l.ttl {
+		q.call = l.acquireCall(ttl, l.share...)
+	}
+	got, err := a.ask(h, q)
 	if err == nil && got.outcome != done && a.wait && !l.manager.quorum {
-		got, err = a.queue(h, call)
+		got, err = a.queue(h, q.call)
 	}
 	switch {
 	case err != nil:
@@ -171,7 +170,7 @@ func (a *attempt) queue(h *hold, call *batch.Call) (answer, error) {
 	a.waiter = w
 	defer func() {
 		a.waiter = nil
-		list.leave(w)
+		list.leave(w, a.lock.share == nil)
 	}()
 
 	refresh := *call
@@ -197,7 +196,7 @@ func (a *attempt) align() error {
 	call := l.acquireCall(l.keyTTL(), "from", lease.token, "floor", strconv.FormatInt(lease.fence, 10))
 	for i := range lease.holds {
 		h := &lease.holds[i]
-		got, err := a.ask(h, question{call: call, keys: h.key, token: lease.token})
+		got, err := a.ask(h, question{call: call, keys: h.key, token: lease.token, swap: true})
 		if err != nil {
 			return err
 		}

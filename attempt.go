@@ -43,7 +43,7 @@ func (l *lock) newAttempt(ctx context.Context, wait bool) *attempt {
 
 func (a *attempt) stop() {
 	if a.timer != nil {
-		a.timer.Stop()
+		a.lock.manager.timers.put(a.timer)
 	}
 }
 
@@ -60,21 +60,25 @@ type question struct {
 	keys  []string
 	token string
 	fresh bool // it is an error for Redis to know the token already
+	swap  bool // it takes over a hold, so a quorum's split is no refusal
 }
 
 // ask repeats q until it is answered, or an outage lasts too long. Repeating is
 // safe because the script recognises its own token.
 func (a *attempt) ask(h *hold, q question) (answer, error) {
 	l := a.lock
-	outage, limit := min(l.ttl, tryOutage), l.patience()
+	outage, limit, linger := min(l.ttl, tryOutage), l.patience(), l.linger()
 	if a.wait {
-		outage, limit = l.ttl, max(l.ttl, limit)
+		outage, limit, linger = l.ttl, max(l.ttl, limit), lingerBriefly
+	}
+	if q.swap {
+		linger = lingerForAll
 	}
 	began, base := time.Now(), q.call
 	pause := backoff{limit: l.renewAgainAfter()}
 	for first := true; ; first, q.fresh = false, false {
 		answers := make(chan answer, 1)
-		r := newRound(len(h.claims), func(got answer) { answers <- got })
+		r := newRound(len(h.claims), linger, func(got answer) { answers <- got })
 		if a.waiter != nil {
 			q.call = l.manager.waitlist.stamp(a.waiter, base, r.sent)
 		}
@@ -83,6 +87,9 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 		got, err := a.await(answers, limit-r.sent.Sub(began))
 		if got.outcome == done && time.Since(got.sent) >= l.validity() {
 			got = answer{outcome: failed, err: errAnsweredLate}
+		}
+		if got.outcome == split && q.swap {
+			got.outcome = failed
 		}
 		switch {
 		case err != nil:
@@ -109,7 +116,7 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 // limit or, if answers is nil, when the waitlist has news.
 func (a *attempt) await(answers <-chan answer, limit time.Duration) (answer, error) {
 	if a.timer == nil {
-		a.timer = time.NewTimer(limit)
+		a.timer = a.lock.manager.timers.get(limit)
 	} else {
 		a.timer.Reset(limit)
 	}

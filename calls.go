@@ -18,6 +18,10 @@ var (
 	inspectScript = batch.NewScript(scripts.Inspect)
 )
 
+// keepExpiry is the TTL for a swap that is to leave the expiry as it is, since a
+// swap never shortens a hold.
+const keepExpiry = time.Millisecond
+
 // milliseconds rounds up, so that Redis never keeps a key for less than we count on.
 func milliseconds(d time.Duration) string {
 	return strconv.FormatInt(int64((d+time.Millisecond-1)/time.Millisecond), 10)

@@ -33,19 +33,29 @@ func (c *cleanup) send() {
 	if c.overtaken && claim.answered == nil {
 		claim.answered = make(chan struct{}, 1)
 	}
-	keepUntil := lease.keepUntil
+	request := c.hold.undo()
 	lease.mu.Unlock()
 
-	call := l.releaseCall()
-	if !keepUntil.IsZero() {
-		if keep := time.Until(keepUntil); keep > 0 {
+	request.Done = func(result batch.Result) { c.note(readAnswer(request.Call, result), result.Unseen) }
+	l.manager.servers[c.server].Send(request)
+}
+
+// undo returns the request that takes the token off the key. It needs the lease's mutex.
+func (h *hold) undo() *batch.Request {
+	lease, l := h.lease, h.lease.lock
+	if lease.ticket != nil && lease.acquired.IsZero() {
+		// A failed Resume puts the marker back, so that the ticket stays good.
+		call := l.acquireCall(keepExpiry, "from", lease.token)
+		call.Replicas = 0
+		return &batch.Request{Call: call, Keys: h.key.alone(), Token: lease.ticket.marker()}
+	}
+	call := l.plainRelease
+	if !lease.keepUntil.IsZero() {
+		if keep := time.Until(lease.keepUntil); keep > 0 {
 			call = l.releaseCall("keep", milliseconds(keep))
 		}
 	}
-	l.manager.servers[c.server].Send(&batch.Request{
-		Call: call, Keys: c.hold.key.withQueue(), Token: lease.token,
-		Done: func(result batch.Result) { c.note(readAnswer(call, result), result.Unseen) },
-	})
+	return &batch.Request{Call: call, Keys: h.key.withQueue(), Token: lease.token}
 }
 
 func (c *cleanup) note(got answer, unseen bool) {

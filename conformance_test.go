@@ -103,7 +103,10 @@ func startSentinel(t *testing.T) deployment {
 }
 
 func startQuorum(t *testing.T) deployment {
-	servers := []deployment{startRedis(t), startRedis(t), startRedis(t)}
+	return quorumOf(startRedis(t), startRedis(t), startRedis(t))
+}
+
+func quorumOf(servers ...deployment) deployment {
 	return deployment{quorum: true, connect: func() (clients []redis.UniversalClient) {
 		for _, server := range servers {
 			clients = append(clients, server.connect()...)

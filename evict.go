@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"time"
 )
 
 var errNoSuchHolder = fmt.Errorf("%w by that token", ErrNotHeld)
@@ -41,8 +40,7 @@ func (m *Manager) Revoke(ctx context.Context, key, token string) error {
 	if err != nil {
 		return err
 	}
-	// A swap never shortens a hold, so the least TTL leaves it as it is.
-	return lease.lock.wrap(lease.swap(ctx, revokedPrefix+lease.token, time.Millisecond, errNoSuchHolder))
+	return lease.lock.wrap(lease.swap(ctx, revokedPrefix+lease.token, keepExpiry, errNoSuchHolder))
 }
 
 // leaseOf stands in for the lease of someone else's token. It is never renewed.

@@ -26,7 +26,7 @@ type hold struct {
 
 // A claim is what one server may know of a hold's token.
 type claim struct {
-	asking, renewal *batch.Request // the latest of each, until it completes
+	asking, renewal *batch.Request // the latest of each, to withdraw it
 
 	granted    bool          // the server said that the token holds the key
 	known      bool          // the server may have the token, as holder or waiter
@@ -103,6 +103,11 @@ func (h *hold) secure(sent time.Time) error {
 	}
 	if len(h.claims) == 1 {
 		h.claims[0].granted = true // also when only a message said so
+	}
+	for i := range h.claims {
+		if c := &h.claims[i]; c.renewal != nil && !c.renewal.Queued() {
+			c.renewal = nil // or every held lock would keep one alive
+		}
 	}
 	h.renewed, h.lastErr = sent, nil
 	h.setDeadline(sent.Add(l.validity()), now)

@@ -15,6 +15,7 @@ type Lease struct {
 	fence  int64
 	holds  []hold          // one for each key
 	parent context.Context // the acquiring one
+	ticket *ticket         // set if it comes from Resume
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
@@ -85,7 +86,7 @@ func (l *Lease) Deadline() time.Time {
 }
 
 // begin makes a lease whose keys are all secured into a hold.
-func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
+func (l *Lease) begin(asked time.Time) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
@@ -94,6 +95,10 @@ func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
 		return l.ended
 	}
 	l.acquired = now
+	minHold := l.lock.minHold
+	if l.ticket != nil {
+		minHold = l.ticket.minHold
+	}
 	if minHold > 0 {
 		l.keepUntil = now.Add(minHold)
 	}

@@ -29,6 +29,7 @@ type Manager struct {
 	watchdog watchdog
 	waitlist waitlist
 	events   eventQueue
+	timers   timerPool
 }
 
 // New returns a Manager for a single server, Sentinel or Redis Cluster. The

@@ -142,14 +142,15 @@ func ticketCarriesTheMinimumHold(s *site) {
 func liveTokenCannotBeResumed(s *site) {
 	const token = "live"
 	tokens := 0
-	mu := s.locked(s.mutex(watchlock.WithTokenFunc(func() string { tokens++; return token + strings.Repeat("!", tokens-1) })))
+	m := s.manager(watchlock.WithTokenFunc(func() string { tokens++; return token + strings.Repeat("!", tokens-1) }))
+	mu := s.locked(m.Mutex(s.key))
 	s.is(s.mutex().Resume(s.ctx, token), watchlock.ErrNotHeld)
 
 	// Nor through a well-formed ticket, once the token is live again.
 	ticket, err := mu.Detach(s.ctx)
 	s.ok(err)
+	s.ok(m.Close()) // so that no request is still on its way to a quorum's minority
 	for _, store := range s.stores {
-		s.eventually("the marker is in place", func() bool { return strings.Contains(store.Get(s.ctx, s.key).Val(), "detached") })
 		s.ok(store.Set(s.ctx, s.key, token, never).Err())
 	}
 	s.is(s.mutex().Resume(s.ctx, ticket), watchlock.ErrNotHeld)

@@ -62,14 +62,14 @@ func (l *Lease) releaseKeys(stop <-chan struct{}) error {
 	answers := make(chan answer, len(l.holds))
 	for i := range l.holds {
 		h := &l.holds[i]
-		r := newRound(len(h.claims), func(got answer) { answers <- got })
+		r := newRound(len(h.claims), l.lock.linger(), func(got answer) { answers <- got })
 		for server := range h.claims {
 			h.release(server, r)
 		}
 	}
 
-	timer := time.NewTimer(l.lock.patience())
-	defer timer.Stop()
+	timer := l.lock.manager.timers.get(l.lock.patience())
+	defer l.lock.manager.timers.put(timer)
 	var err error
 	for range l.holds {
 		select {
@@ -105,21 +105,28 @@ func (l *Lease) lastFailure() error {
 // abandon releases a hold that never became a lock. If some servers are known
 // to have granted it, it reports true and calls released once they have answered.
 func (h *hold) abandon(released func(answer)) bool {
-	r := newRound(0, released)
-	rounds := make([]*round, len(h.claims))
+	var granted, others []int
 	h.lease.mu.Lock()
-	for i := range h.claims {
-		if h.claims[i].granted {
-			rounds[i] = r
-			r.servers++
+	for server := range h.claims {
+		if h.claims[server].granted {
+			granted = append(granted, server)
+		} else {
+			others = append(others, server)
 		}
 	}
-	r.need = r.servers
 	h.lease.mu.Unlock()
-	for server := range h.claims {
-		h.release(server, rounds[server])
+
+	r := newRound(len(granted), lingerForAll, released)
+	if r.votes != nil {
+		r.votes.need = len(granted)
 	}
-	return r.servers > 0
+	for _, server := range granted {
+		h.release(server, r)
+	}
+	for _, server := range others {
+		h.release(server, nil)
+	}
+	return len(granted) > 0
 }
 
 // release removes the token from one server, and gives the answer to r, if any.

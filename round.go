@@ -31,36 +31,48 @@ type answer struct {
 	permanent bool  // when failed: asking again would not help
 }
 
-// splitLinger is how long a round that a majority has answered without agreeing
-// waits for the rest, on top of the time that it has taken so far. Without the
-// wait a stray key on the fastest server would block the lock; without its
-// bound a frozen server would.
-const splitLinger = 20 * time.Millisecond
-
 // A round counts the servers' answers to one request. A single server is a
 // quorum of one.
 type round struct {
+	sent   time.Time
+	decide func(answer) // called once; must not block
+	votes  *votes       // nil if there is only one to count
+}
+
+// votes are the answers of a quorum.
+type votes struct {
 	servers, need int
-	sent          time.Time
-	patient       bool         // wait for every server, rather than decide on a split
-	decide        func(answer) // called once; must not block
+	// linger is how long to wait for the rest, on top of the time taken so far,
+	// when a majority has answered without agreeing. Without the wait a stray key
+	// on a fast server would block the lock; without its bound a frozen server would.
+	linger time.Duration
 
 	mu        sync.Mutex
 	count     [failed + 1]int // by outcome
-	permanent int             // how many of the failures are
-	last      [failed + 1]*answer
-	linger    *time.Timer
+	last      [failed + 1]answer
+	permanent int // how many of the failures are
+	flagged   bool
+	timer     *time.Timer
 	decided   bool
 }
 
+const (
+	lingerBriefly = 20 * time.Millisecond // for a caller that will ask again
+	lingerForAll  = maxDuration           // until each request is answered or times out
+)
+
 func majority(servers int) int { return servers/2 + 1 }
 
-func newRound(servers int, decide func(answer)) *round {
-	return &round{servers: servers, need: majority(servers), sent: time.Now(), decide: decide}
+func newRound(servers int, linger time.Duration, decide func(answer)) *round {
+	r := &round{sent: time.Now(), decide: decide}
+	if servers > 1 {
+		r.votes = &votes{servers: servers, need: majority(servers), linger: linger}
+	}
+	return r
 }
 
 func (r *round) add(a answer) {
-	if r.servers == 1 {
+	if r.votes == nil {
 		a.sent = r.sent
 		r.decide(a)
 		return
@@ -68,61 +80,60 @@ func (r *round) add(a answer) {
 	r.settle(func() outcome { return r.tally(a) })
 }
 
-// tally needs r.mu.
+// tally needs the votes' mutex.
 func (r *round) tally(a answer) outcome {
-	r.count[a.outcome]++
-	r.last[a.outcome] = &a
+	v := r.votes
+	v.count[a.outcome]++
+	v.last[a.outcome], v.flagged = a, v.flagged || a.flagged
 	if a.permanent {
-		r.permanent++
+		v.permanent++
 	}
-	spare := r.servers - r.need
-	answered := r.count[done] + r.count[refused]
+	spare := v.servers - v.need
+	answered := v.count[done] + v.count[refused]
 	switch {
-	case r.count[done] >= r.need:
+	case v.count[done] >= v.need:
 		return done
-	case r.count[refused] > spare:
+	case v.count[refused] > spare:
 		return refused
-	case r.count[failed] > spare:
+	case v.count[failed] > spare:
 		return failed
-	case answered+r.count[failed] == r.servers:
+	case answered+v.count[failed] == v.servers:
 		return split
-	case answered >= r.need && !r.patient && r.linger == nil:
-		r.linger = time.AfterFunc(splitLinger+time.Since(r.sent), func() {
+	case answered >= v.need && v.linger != lingerForAll && v.timer == nil:
+		v.timer = time.AfterFunc(v.linger+time.Since(r.sent), func() {
 			r.settle(func() outcome { return split })
 		})
 	}
 	return undecided
 }
 
-// settle runs count under r.mu, and announces the first outcome that it reaches.
+// settle runs count under the votes' mutex, and announces the first outcome that it reaches.
 func (r *round) settle(count func() outcome) {
-	r.mu.Lock()
+	v := r.votes
+	v.mu.Lock()
 	result := undecided
-	if !r.decided {
+	if !v.decided {
 		result = count()
 	}
 	if result == undecided {
-		r.mu.Unlock()
+		v.mu.Unlock()
 		return
 	}
-	r.decided = true
-	if r.linger != nil {
-		r.linger.Stop()
+	v.decided = true
+	if v.timer != nil {
+		v.timer.Stop()
 	}
-	r.mu.Unlock()
+	v.mu.Unlock()
 
-	// Nothing changes a decided round, so it can be read without the mutex.
-	var a answer
-	if result == split {
-		a = answer{outcome: split, nextLapse: -1}
-		a.err = fmt.Errorf("%d of %d servers agreed, and %d must", r.count[done], r.servers, r.need)
-	} else {
-		a = *r.last[result]
+	// Nothing changes decided votes, so they can be read without the mutex.
+	a := v.last[result]
+	switch result {
+	case split:
+		a.err = fmt.Errorf("%d of %d servers agreed, and %d must", v.count[done], v.servers, v.need)
+	case failed:
+		a.permanent = v.permanent > v.servers-v.need
+		a.err = fmt.Errorf("%d of %d servers failed: %w", v.count[failed], v.servers, a.err)
 	}
-	if result == failed {
-		a.permanent = r.permanent > r.servers-r.need
-		a.err = fmt.Errorf("%d of %d servers failed: %w", r.count[failed], r.servers, a.err)
-	}
-	a.sent = r.sent
+	a.outcome, a.sent, a.flagged = result, r.sent, v.flagged
 	r.decide(a)
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/batch"
 )
 
 const (
@@ -19,6 +21,8 @@ const (
 type settings struct {
 	options
 	err error // why no lock with these settings can be taken
+
+	plainAcquire, plainRelease, extend *batch.Call // the usual calls, made once
 }
 
 func defaultOptions() options {
@@ -39,6 +43,7 @@ func (m *Manager) newSettings(base options, opts []Option) *settings {
 		s.grace = s.ttl / 10
 	}
 	s.err = errors.Join(s.check(), m.checkSupport(s))
+	s.plainAcquire, s.plainRelease, s.extend = s.acquireCall(s.ttl), s.releaseCall(), s.extendCall()
 	return s
 }
 
@@ -100,6 +105,9 @@ func (s *settings) requestTimeout() time.Duration {
 func (s *settings) patience() time.Duration {
 	return min(max(s.ttl, 2*time.Second), 5*time.Second)
 }
+
+// linger is how long a call that asks only once waits for a quorum's slow servers to break a tie.
+func (s *settings) linger() time.Duration { return s.requestTimeout() / 2 }
 
 // mustConfirm reports whether a hand-off only reserves the key, because it
 // neither sets the full TTL, nor mints a fence, nor waits for replicas.

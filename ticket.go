@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -39,6 +40,7 @@ func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
 	if !ok {
 		return "", l.wrap(ErrNotHeld)
 	}
+	unsettled := lease.unsettled()
 	if err = lost; err == nil {
 		// ctx may come from the lease, and so have ended with it just now.
 		err = lease.swap(context.WithoutCancel(ctx), detachedPrefix+lease.token, l.ttl, errTaken)
@@ -47,6 +49,12 @@ func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
 		_ = lease.releaseKeys(nil) // err says more
 		return "", lease.finish(lost, err)
 	}
+	if unsettled {
+		// A late acquire could queue the old token. Its release leaves the marker alone.
+		for i := range lease.holds {
+			lease.holds[i].abandon(func(answer) {})
+		}
+	}
 	return newTicket(lease).String(), lease.finish(nil, nil)
 }
 
@@ -54,8 +62,8 @@ func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
 // new token and, under [WithFencing], a new fence. What was left of the minimum
 // hold carries over; a maximum hold counts from now.
 //
-// It returns [ErrNotHeld] if the ticket was used, or its lock has expired. If it
-// fails in mid-request, the ticket may be spent and the lock released.
+// It returns [ErrNotHeld] if the ticket is in use or spent, or its lock has
+// expired. After any other error the ticket is made good again, in the background.
 func (mu *Mutex) Resume(ctx context.Context, ticket string) error {
 	l := mu.lock
 	if err := l.check(ctx); err != nil {
@@ -81,7 +89,7 @@ func (l *Lease) swap(ctx context.Context, marker string, ttl time.Duration, gone
 	defer a.stop()
 	call := l.lock.acquireCall(ttl, "from", l.token)
 	for i := range l.holds {
-		got, err := a.ask(&l.holds[i], question{call: call, keys: l.holds[i].key.alone(), token: marker})
+		got, err := a.ask(&l.holds[i], question{call: call, keys: l.holds[i].key.alone(), token: marker, swap: true})
 		if err != nil {
 			return err
 		}
@@ -91,6 +99,20 @@ func (l *Lease) swap(ctx context.Context, marker string, ttl time.Duration, gone
 	}
 	return nil
 }
+
+// unsettled reports whether an acquire of the lease's token may have yet to land.
+func (l *Lease) unsettled() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i := range l.holds {
+		if slices.ContainsFunc(l.holds[i].claims, func(c claim) bool { return c.inFlight > 0 || c.unanswered }) {
+			return true
+		}
+	}
+	return false
+}
+
+func (t ticket) marker() string { return detachedPrefix + t.token }
 
 func newTicket(lease *Lease) ticket {
 	return ticket{checksum(lease.lock.keys), max(time.Until(lease.keepUntil), 0), lease.token}

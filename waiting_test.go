@@ -18,6 +18,7 @@ import (
 	"github.com/watchlock/watchlock/internal/faultproxy"
 	"github.com/watchlock/watchlock/internal/keyname"
 	"github.com/watchlock/watchlock/internal/testredis"
+	"github.com/watchlock/watchlock/scripts"
 )
 
 // patient waiters ask Redis again only when a message or a seen expiry tells them to.
@@ -212,6 +213,38 @@ func TestWaiterWakesAtTheExpiryThatItSaw(t *testing.T) {
 	})
 }
 
+func TestWaiterKeepsTheExpiryThatItSawWhenTheOneAheadGetsAPermit(t *testing.T) {
+	onEachServer(t, func(s *site) {
+		live := s.held(s.manager().Semaphore(s.key, 2).Acquire(s.ctx, 1))
+		s.ok(s.redis.Eval(s.ctx, scripts.Acquire, []string{s.key}, "dead", (2 * ttl).Milliseconds(), "size", 2).Err())
+		sem := s.manager(patient...).Semaphore(s.key, 2)
+		var calls []*call
+		for i := range 2 {
+			calls = append(calls, s.start(func() error { _, err := sem.Acquire(s.ctx, 1); return err }))
+			s.queued(s.key, i+1)
+			calls[i].blocked()
+		}
+		s.ok(live.Release(s.ctx))
+		s.ok(errors.Join(calls[0].result(), calls[1].result()))
+	})
+}
+
+func TestWaiterThatMissedItsGrantKeepsPollingWhenAnotherJoins(t *testing.T) {
+	s := onRedis(t)
+	holder, ahead := s.locked(s.mutex()), s.mutex()
+	waiting := s.startLock(ahead)
+	s.queued(s.key, 1)
+	m := s.withoutChannels("*", watchlock.WithTTL(never))
+	missing := s.startLock(m.Mutex(s.key))
+	s.queued(s.key, 2)
+	missing.blocked()
+	s.ok(holder.Unlock(s.ctx))
+	s.ok(waiting.result())
+	s.ok(ahead.Unlock(s.ctx)) // which empties the queue
+	s.startLock(m.Mutex(s.key))
+	s.ok(missing.result())
+}
+
 func TestEachWaiterInTurnPollsForAForeignRelease(t *testing.T) {
 	onEachServer(t, func(s *site) {
 		s.ok(s.redis.Set(s.ctx, s.key, "foreign", 0).Err())
@@ -259,13 +292,17 @@ func TestBrokenOrSilentSubscriptionIsReplaced(t *testing.T) {
 	})
 }
 
+// withoutChannels returns a Manager whose user may touch only the given keys, and no channel.
+func (s *site) withoutChannels(keys string, opts ...watchlock.Option) *watchlock.Manager {
+	s.ok(s.redis.Do(s.ctx, "acl", "setuser", "worker", "on", ">secret", "~"+keys, "resetchannels", "+@all").Err())
+	client := redis.NewClient(&redis.Options{Addr: s.addr, Username: "worker", Password: "secret"})
+	s.Cleanup(func() { _ = client.Close() })
+	return s.closeAtEnd(watchlock.New(client, opts...))
+}
+
 func TestWaitingWorksWithoutChannelRights(t *testing.T) {
 	s := onRedis(t)
-	s.ok(s.redis.Do(s.ctx, "acl", "setuser", "worker", "on", ">secret", "~jobs:*", "resetchannels", "+@all").Err())
-	client := redis.NewClient(&redis.Options{Addr: s.addr, Username: "worker", Password: "secret"})
-	defer client.Close()
-	m := watchlock.New(client, watchlock.WithTTL(never), watchlock.WithPollInterval(10*time.Millisecond), watchlock.WithFencing())
-	defer m.Close()
+	m := s.withoutChannels("jobs:*", watchlock.WithTTL(never), watchlock.WithPollInterval(10*time.Millisecond), watchlock.WithFencing())
 	room := &occupancy{limit: 1}
 	turn := func() error { return m.Mutex("jobs:daily").Do(s.ctx, room.visit(1)) }
 	s.repeatedly(turn, turn, turn)

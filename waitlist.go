@@ -71,12 +71,12 @@ func (wl *waitlist) join(key string, s *settings) *waiter {
 	return w
 }
 
-func (wl *waitlist) leave(w *waiter) {
+func (wl *waitlist) leave(w *waiter, exclusive bool) {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	delete(wl.waiters, w.id)
-	if next := wl.stepOut(w); next != nil && w.granted != noStamp {
-		// Messages are getting through, and what next last saw is out of date.
+	if next := wl.stepOut(w); next != nil && exclusive && w.granted != noStamp {
+		// Messages are getting through, and the holders that next last saw are gone.
 		next.pollAt = time.Now().Add(next.poll)
 	}
 }

@@ -114,16 +114,14 @@ func (h *hold) renew() {
 		return
 	}
 
-	r := newRound(len(h.claims), h.noteRenewal)
-	r.patient = true
-	call := l.extendCall()
+	r := newRound(len(h.claims), lingerForAll, h.noteRenewal)
 	for i := range h.claims {
 		c := &h.claims[i]
 		if c.renewal != nil && c.renewal.Queued() {
 			continue // a second would only queue behind the first
 		}
-		c.renewal = &batch.Request{Call: call, Keys: h.key.alone(), Token: lease.token, Done: func(result batch.Result) {
-			r.add(readAnswer(call, result))
+		c.renewal = &batch.Request{Call: l.extend, Keys: h.key.alone(), Token: lease.token, Done: func(result batch.Result) {
+			r.add(readAnswer(l.extend, result))
 		}}
 		l.manager.servers[i].Send(c.renewal)
 	}

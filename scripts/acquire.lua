@@ -32,7 +32,15 @@ if (keys_each ~= 1 and keys_each ~= 2 and keys_each ~= 3) or (ARGV[1] or '') == 
     or not string.find(ARGV[2] or '', '^[1-9]%d*$') then
   return redis.error_reply('ERR usage: acquire key , token ttl_ms (a positive integer)')
 end
-local ttl = tonumber(ARGV[2])
+local ttl, replies = tonumber(ARGV[2]), {}
+
+-- The usual case: plain mutexes that nobody holds or waits for.
+if not next(option) and keys_each < 3 and redis.call('EXISTS', unpack(KEYS)) == 0 then
+  for i, token in ipairs(tokens) do
+    replies[i] = redis.call('SET', KEYS[(i - 1) * keys_each + 1], token, 'NX', 'PX', ARGV[2]) and 1 or 0
+  end
+  return #tokens == 1 and replies[1] or replies
+end
 
 -- BEGIN COMMON: a script cannot include another, so acquire.lua and
 -- release.lua both carry this section. A test keeps the two copies equal.
@@ -90,14 +98,15 @@ end
 
 -- Makes a shared lock last exactly as long as its last holder.
 local function save_shares(lock)
-  if lock.used <= 0 then
+  if lock.used > 0 then
+    redis.call('ZADD', lock.key, int(-lock.size), SIZE, int(-lock.used), USED)
+    local last = redis.call('ZRANGE', lock.key, -1, -1, 'WITHSCORES')
+    redis.call('PEXPIREAT', lock.key, int(tonumber(last[2])))
+    if redis.call('EXISTS', lock.key) == 1 then return end -- an expiry that has come deletes it
+  else
     redis.call('DEL', lock.key)
-    lock.free, lock.size = true, nil
-    return
   end
-  redis.call('ZADD', lock.key, int(-lock.size), SIZE, int(-lock.used), USED)
-  local last = redis.call('ZRANGE', lock.key, -1, -1, 'WITHSCORES')
-  redis.call('PEXPIREAT', lock.key, int(tonumber(last[2])))
+  lock.free, lock.size = true, nil
 end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
@@ -117,15 +126,15 @@ local function look(key)
 end
 
 local function grant(lock, token, size, weight, expiry)
+  if lock.free and size ~= EXCLUSIVE then lock.size, lock.used = size, 0 end
+  lock.free = false
   if size == EXCLUSIVE then
     redis.call('SET', lock.key, token, 'PXAT', int(expiry))
     lock.owner = token
   else
-    if lock.free then lock.size, lock.used = size, 0 end
     add_share(lock, token, weight, expiry)
     save_shares(lock)
   end
-  lock.free = false
 end
 
 -- Puts new where old was, with no moment in between at which the lock is free.
@@ -135,7 +144,7 @@ local function swap(lock, old, new, expiry)
     save_shares(lock)
   else
     redis.call('PEXPIREAT', lock.key, int(expiry)) -- first, as it lets SET run at maxmemory
-    redis.call('SET', lock.key, new, 'KEEPTTL')
+    redis.call('SET', lock.key, new, 'PXAT', int(expiry))
     lock.owner = new
   end
 end
@@ -198,7 +207,7 @@ local function take_over(lock, old, token)
     expiry = score(lock.key, old)
   else
     local left = redis.call('PTTL', lock.key)
-    if left < 0 and old ~= token then -- a foreign holder that counts on no expiry
+    if left < 0 and option.from then -- a foreign holder that counts on no expiry
       return redis.call('SET', lock.key, token)
     end
     clock = nil -- read after PTTL, so that the sum errs on the late side
@@ -217,8 +226,8 @@ local function take_place(queue, token)
   local arrival = -(score(queue, INDEX .. token) or 0)
   if arrival > 0 then
     redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival))
-  else
-    arrival = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or 0) + 1
+  else -- a new queue counts from the clock, to come after waiters who have yet to hear of a grant
+    arrival = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or now() * 1000) + 1
   end
   redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. token)
   if redis.call('PTTL', queue) < wait then redis.call('PEXPIRE', queue, int(wait)) end
@@ -269,17 +278,8 @@ local function acquire(key, queue, counter, token)
   return {0, next_lapse(lock, first, token), option.wait and take_place(queue, token) or 0}
 end
 
-local plain = size == EXCLUSIVE and not option.from
-local replies = {}
 for i, token in ipairs(tokens) do
   local at = (i - 1) * keys_each
-  local key, queue, counter = KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3]
-  -- Not SET NX, which at maxmemory would fail a waiter that was handed the key.
-  if plain and redis.call('EXISTS', key, queue or key) == 0 then
-    redis.call('SET', key, token, 'PX', ARGV[2])
-    replies[i] = acquired(counter)
-  else
-    replies[i] = acquire(key, queue, counter, token)
-  end
+  replies[i] = acquire(KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3], token)
 end
 return #tokens == 1 and replies[1] or replies

@@ -39,7 +39,7 @@ local function extend(key, token)
   local expiry = tonumber(redis.call('ZSCORE', key, token) or 0)
   if expiry < now then return 0 end
   prolong(key)
-  redis.call('ZADD', key, string.format('%d', math.max(expiry, now + ttl)), token)
+  redis.call('ZADD', key, 'XX', string.format('%d', math.max(expiry, now + ttl)), token)
   return 1
 end
 

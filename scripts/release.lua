@@ -24,6 +24,19 @@ if (keys_each ~= 1 and keys_each ~= 2) or not ARGV[1] then
   return redis.error_reply('ERR usage: release key , token')
 end
 
+-- The usual case: mutexes that their tokens hold, and that nobody waits for.
+if not option.keep and redis.call('EXISTS', unpack(KEYS)) == #tokens then
+  local values, replies = redis.call('MGET', unpack(KEYS)), {}
+  for i, token in ipairs(tokens) do
+    if values[(i - 1) * keys_each + 1] ~= token then break end
+    replies[i] = 1
+  end
+  if #replies == #tokens then
+    redis.call('DEL', unpack(KEYS))
+    return #tokens == 1 and 1 or replies
+  end
+end
+
 -- BEGIN COMMON: a script cannot include another, so acquire.lua and
 -- release.lua both carry this section. A test keeps the two copies equal.
 
@@ -80,14 +93,15 @@ end
 
 -- Makes a shared lock last exactly as long as its last holder.
 local function save_shares(lock)
-  if lock.used <= 0 then
+  if lock.used > 0 then
+    redis.call('ZADD', lock.key, int(-lock.size), SIZE, int(-lock.used), USED)
+    local last = redis.call('ZRANGE', lock.key, -1, -1, 'WITHSCORES')
+    redis.call('PEXPIREAT', lock.key, int(tonumber(last[2])))
+    if redis.call('EXISTS', lock.key) == 1 then return end -- an expiry that has come deletes it
+  else
     redis.call('DEL', lock.key)
-    lock.free, lock.size = true, nil
-    return
   end
-  redis.call('ZADD', lock.key, int(-lock.size), SIZE, int(-lock.used), USED)
-  local last = redis.call('ZRANGE', lock.key, -1, -1, 'WITHSCORES')
-  redis.call('PEXPIREAT', lock.key, int(tonumber(last[2])))
+  lock.free, lock.size = true, nil
 end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
@@ -107,15 +121,15 @@ local function look(key)
 end
 
 local function grant(lock, token, size, weight, expiry)
+  if lock.free and size ~= EXCLUSIVE then lock.size, lock.used = size, 0 end
+  lock.free = false
   if size == EXCLUSIVE then
     redis.call('SET', lock.key, token, 'PXAT', int(expiry))
     lock.owner = token
   else
-    if lock.free then lock.size, lock.used = size, 0 end
     add_share(lock, token, weight, expiry)
     save_shares(lock)
   end
-  lock.free = false
 end
 
 -- Puts new where old was, with no moment in between at which the lock is free.
@@ -125,7 +139,7 @@ local function swap(lock, old, new, expiry)
     save_shares(lock)
   else
     redis.call('PEXPIREAT', lock.key, int(expiry)) -- first, as it lets SET run at maxmemory
-    redis.call('SET', lock.key, new, 'KEEPTTL')
+    redis.call('SET', lock.key, new, 'PXAT', int(expiry))
     lock.owner = new
   end
 end
@@ -192,24 +206,18 @@ local function serve_queue(lock, queue, token, released)
 end
 
 local function release(key, queue, token)
-  local lock, reply
-  if not option.keep and redis.pcall('GET', key) == token then
-    redis.call('DEL', key)
+  local lock, reply = look(key), 0
+  if holds(lock, token) then
+    let_go(lock, token, token)
     reply = 1
-  else
-    lock, reply = look(key), 0
-    if holds(lock, token) then
-      let_go(lock, token, token)
-      reply = 1
-    elseif holds(lock, REVOKED .. token) then
-      let_go(lock, REVOKED .. token, token)
-      reply = {1, 0, 1}
-    end
+  elseif holds(lock, REVOKED .. token) then
+    let_go(lock, REVOKED .. token, token)
+    reply = {1, 0, 1}
   end
   -- The release stands even if the queue cannot be served, as happens while a
   -- slot migrates. The waiters' own calls then serve it, or report why not.
   if queue and redis.pcall('EXISTS', queue) == 1 then
-    pcall(serve_queue, lock or {key = key, free = true}, queue, token, reply == 1)
+    pcall(serve_queue, lock, queue, token, reply == 1)
   end
   return reply
 end
