@@ -20,26 +20,27 @@ type step func(context.Context) error
 // second that follow a warm-up.
 func rate(steps []step) (float64, error) {
 	var count atomic.Int64
-	var stop atomic.Bool
 	var group errgroup.Group
+	running, stop := context.WithCancel(context.Background())
 	for _, step := range steps {
 		group.Go(func() error {
-			ctx, cancel := context.WithTimeout(context.Background(), 2**duration+patience)
+			ctx, cancel := context.WithCancel(running) // its own, or they would contend for it
 			defer cancel()
-			for !stop.Load() {
-				if err := step(ctx); err != nil {
+			for {
+				if err := step(ctx); ctx.Err() != nil {
+					return nil
+				} else if err != nil {
 					return err
 				}
 				count.Add(1)
 			}
-			return nil
 		})
 	}
 	time.Sleep(*duration / 10)
 	before, began := count.Load(), time.Now()
 	time.Sleep(*duration)
 	perSecond := float64(count.Load()-before) / time.Since(began).Seconds()
-	stop.Store(true)
+	stop()
 	return perSecond, group.Wait()
 }
 

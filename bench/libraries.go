@@ -90,6 +90,7 @@ var rueidislockLibrary = library{"rueidislock", func(addr string, ttl time.Durat
 	locks, err := rueidislock.NewLocker(rueidislock.LockerOption{
 		ClientOption: rueidis.ClientOption{InitAddress: []string{addr}},
 		KeyValidity:  ttl, KeyMajority: 1, NoLoopTracking: true,
+		TryNextAfter: patience, // with one key there is no next, and the default of 20 ms fails under load
 	})
 	return func(key string) mutex { return &rueidislockMutex{locks: locks, key: key} }, err
 }}
