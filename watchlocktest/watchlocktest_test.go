@@ -1,0 +1,151 @@
+package watchlocktest_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/testredis"
+	"github.com/watchlock/watchlock/watchlocktest"
+)
+
+// patient locks are never renewed and never lapse while a test runs.
+var patient = []watchlock.Option{watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(time.Hour)}
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func is(t *testing.T, err, want error) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Fatalf("got error %v, want %v", err, want)
+	}
+}
+
+// bounded returns a context that ends if the test hangs.
+func bounded(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), testredis.Patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func TestTTLsRun(t *testing.T) {
+	const ttl = 100 * time.Millisecond
+	locks, ctx := watchlocktest.New(t), bounded(t)
+	began := time.Now()
+	is(t, locks.Client.Set(ctx, "job", "a crashed holder", ttl).Err(), nil)
+	is(t, locks.Mutex("job").Lock(ctx), nil)
+	if waited := time.Since(began); waited < ttl/2 {
+		t.Errorf("a key with a TTL of %v was free after %v", ttl, waited)
+	}
+}
+
+func TestOptionsAreTheManagersDefaults(t *testing.T) {
+	mu := watchlocktest.New(t, watchlock.WithTokenFunc(func() string { return "mine" })).Mutex("job")
+	is(t, mu.Lock(bounded(t)), nil)
+	if token := mu.Lease().Token(); token != "mine" {
+		t.Errorf("the token is %q", token)
+	}
+}
+
+func TestEverythingIsClosedWhenTheTestEnds(t *testing.T) {
+	var locks *watchlocktest.Locks
+	t.Run("user", func(t *testing.T) { locks = watchlocktest.New(t) })
+	is(t, locks.Mutex("job").Lock(bounded(t)), watchlock.ErrClosed)
+	is(t, locks.Client.Ping(bounded(t)).Err(), redis.ErrClosed)
+}
+
+func TestLoseEndsTheLeaseAtOnceAndFreesOnlyThatKey(t *testing.T) {
+	locks, ctx := watchlocktest.New(t, patient...), bounded(t)
+	mu, other := locks.Mutex("job"), locks.Mutex("other")
+	is(t, mu.Lock(ctx), nil)
+	is(t, other.Lock(ctx), nil)
+
+	locks.Lose("job")
+	is(t, context.Cause(mu.Lease().Context()), watchlock.ErrLost)
+	next := locks.Mutex("job")
+	is(t, next.TryLock(ctx), nil)
+	is(t, mu.Unlock(ctx), watchlock.ErrLost)
+	is(t, next.Unlock(ctx), nil)
+	is(t, other.Unlock(ctx), nil)
+}
+
+func TestLoseEndsEverySharedHold(t *testing.T) {
+	locks, ctx := watchlocktest.New(t, patient...), bounded(t)
+	rw := locks.RWMutex("job")
+	first, err := rw.RLock(ctx)
+	is(t, err, nil)
+	second, err := rw.RLock(ctx)
+	is(t, err, nil)
+
+	locks.Lose("job")
+	is(t, context.Cause(first.Context()), watchlock.ErrLost)
+	is(t, context.Cause(second.Context()), watchlock.ErrLost)
+	is(t, rw.TryLock(ctx), nil)
+}
+
+func TestLoseInterruptsWorkAndHandsTheKeyToAWaiter(t *testing.T) {
+	locks, ctx := watchlocktest.New(t, patient...), bounded(t)
+	var cause error
+	working, worked, locked := make(chan struct{}), make(chan error, 1), make(chan error, 1)
+	go func() {
+		worked <- locks.Mutex("job").Do(ctx, func(ctx context.Context) error {
+			close(working)
+			<-ctx.Done()
+			cause = context.Cause(ctx)
+			return nil
+		})
+	}()
+	select {
+	case <-working:
+	case err := <-worked:
+		t.Fatal(err)
+	}
+	next := locks.Mutex("job")
+	go func() { locked <- next.Lock(ctx) }()
+	testredis.Eventually(t, "the waiter is queued", func() bool {
+		state, err := locks.Inspect(ctx, "job")
+		is(t, err, nil)
+		return len(state.Waiters) == 1
+	})
+
+	locks.Lose("job")
+	is(t, <-worked, watchlock.ErrLost)
+	is(t, cause, watchlock.ErrLost)
+	is(t, <-locked, nil)
+	is(t, next.Unlock(ctx), nil)
+}
+
+func TestLoseReachesAnotherManagerAtItsRenewal(t *testing.T) {
+	locks, ctx := watchlocktest.New(t), bounded(t)
+	rival := watchlock.New(locks.Client, watchlock.WithTTL(2*time.Second))
+	defer rival.Close()
+	is(t, rival.Mutex("job").Do(ctx, func(ctx context.Context) error {
+		locks.Lose("job")
+		<-ctx.Done()
+		is(t, context.Cause(ctx), watchlock.ErrLost)
+		return nil
+	}), watchlock.ErrLost)
+}
+
+// A failureLog records failures instead of failing the test.
+type failureLog struct {
+	testing.TB
+	text string
+}
+
+func (f *failureLog) Errorf(format string, args ...any) { f.text += fmt.Sprintf(format, args...) }
+
+func TestLoseFailsTheTestIfNobodyHoldsTheKey(t *testing.T) {
+	failures := &failureLog{TB: t}
+	watchlocktest.New(failures).Lose("misspelt")
+	if want := `no hold of "misspelt"`; !strings.Contains(failures.text, want) {
+		t.Errorf("the failures are %q, want one that says %q", failures.text, want)
+	}
+}
