@@ -57,16 +57,18 @@ func (j *job) acquire(ctx context.Context, d *deployment) (*watchlock.Lease, err
 		waitCtx, cancel = context.WithDeadline(ctx, began.Add(j.wait.Duration))
 		defer cancel()
 	}
-	if lease, err = j.take(waitCtx, d, true); err == nil {
-		return lease, nil
-	}
-	if waitCtx.Err() != nil {
+	if lease, err = j.take(waitCtx, d, true); err != nil && waitCtx.Err() != nil {
 		// Time also runs out on a server that has died, which -E must not hide.
-		if _, err = d.locks.Inspect(ctx, j.key); err == nil {
-			return nil, exitError{status: j.conflictStatus}
-		}
+		// A last try tells the two apart, and needs no more rights than the wait.
+		lease, err = j.take(ctx, d, false)
 	}
-	return nil, d.unavailable(err)
+	switch {
+	case errors.Is(err, watchlock.ErrLocked):
+		return nil, exitError{status: j.conflictStatus}
+	case err != nil:
+		return nil, d.unavailable(err)
+	}
+	return lease, nil
 }
 
 // take asks for the kind of lock that the flags name.

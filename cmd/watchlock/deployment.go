@@ -79,11 +79,12 @@ func (d *deployment) names() (names []string) {
 
 // unavailable reports that Redis did not answer a request, or refused it.
 func (d *deployment) unavailable(err error) error {
-	hint := ""
-	if _, moved := redis.IsMovedError(err); moved && d.endpoints[0].topology != cluster {
-		hint = ", a cluster node: write redis+cluster://"
+	where := strings.Join(d.names(), ", ")
+	// A quorum's error may be any server's; doctor tells them apart.
+	if hint := d.endpoints[0].hint(err); hint != "" && !d.isQuorum() {
+		where += "; " + hint
 	}
-	return exitError{exitUnavailable, fmt.Errorf("%w (Redis at %s%s)", err, strings.Join(d.names(), ", "), hint)}
+	return exitError{exitUnavailable, fmt.Errorf("%s (Redis at %s)", withoutEcho(err), where)}
 }
 
 func (d *deployment) close() {

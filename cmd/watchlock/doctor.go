@@ -1,8 +1,8 @@
 package main
 
 import (
+	"cmp"
 	"context"
-	"fmt"
 	"os"
 	"os/signal"
 	"slices"
@@ -34,12 +34,20 @@ type finding struct {
 	detail  string
 }
 
+// advise returns the detail of a check that met err.
+func advise(err error, remedy string) string {
+	if remedy == "" {
+		return withoutEcho(err)
+	}
+	return withoutEcho(err) + "; " + remedy
+}
+
 // An exam is the checking of one primary.
 type exam struct {
 	name     string
 	node     redis.UniversalClient // reaches this server alone
 	client   redis.UniversalClient // what locks on it go through
-	topology topology
+	endpoint endpoint
 	quorum   bool
 
 	unreachable error
@@ -94,7 +102,7 @@ func planExams(ctx context.Context, d *deployment) (exams []*exam) {
 		add := func(name string, node redis.UniversalClient, err error) {
 			mu.Lock()
 			defer mu.Unlock()
-			exams = append(exams, &exam{name: name, node: node, client: client, topology: d.endpoints[i].topology, quorum: d.isQuorum(), unreachable: err})
+			exams = append(exams, &exam{name: name, node: node, client: client, endpoint: d.endpoints[i], quorum: d.isQuorum(), unreachable: err})
 		}
 		nodes, ok := client.(*redis.ClusterClient)
 		if !ok {
@@ -125,10 +133,10 @@ func (e *exam) run(ctx context.Context, prefix string, ttl time.Duration) {
 		slowest, e.unreachable = slowestRoundTrip(ctx, e.node)
 	}
 	if e.unreachable != nil {
-		e.findings = []finding{{"connection", fail, fmt.Sprintf("%v; check the URL, and that the server is up", e.unreachable)}}
+		e.findings = []finding{{"connection", fail, advise(e.unreachable, cmp.Or(e.endpoint.hint(e.unreachable), "check the URL, and that the server is up"))}}
 		return
 	}
-	e.findings = append(e.checkSettings(ctx), judgeLatency(slowest, ttl), e.checkLocking(ctx, prefix), e.checkScan(ctx))
+	e.findings = append(e.checkSettings(ctx), judgeLatency(slowest, ttl), e.checkLocking(ctx, prefix), e.checkListing(ctx, prefix))
 	if !e.quorum { // whose waiters poll
 		e.findings = append(e.findings, e.checkChannels(ctx))
 	}

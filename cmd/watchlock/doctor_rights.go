@@ -1,10 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"strconv"
 	"time"
 
@@ -28,9 +28,9 @@ func (e *exam) checkLocking(ctx context.Context, prefix string) finding {
 	case err == nil:
 		return finding{check, pass, "took, renewed, handed over, revoked and released a lock"}
 	case redis.IsPermissionError(err) || redis.HasErrorPrefix(err, "The user executing") || redis.HasErrorPrefix(err, "Error running script"):
-		return finding{check, fail, fmt.Sprintf("%v; grant that right or, if the user may touch only some keys, give --prefix", err)}
+		return finding{check, fail, advise(err, "grant that right or, if the user may touch only some keys, give --prefix")}
 	default:
-		return finding{check, fail, err.Error()}
+		return finding{check, fail, advise(err, e.endpoint.hint(err))}
 	}
 }
 
@@ -57,7 +57,7 @@ func (e *exam) useLocks(ctx context.Context, key string) error {
 	if err := e.useMutex(ctx, locks, key); err != nil || e.quorum {
 		return err
 	}
-	if err := useQueue(ctx, locks, key); err != nil {
+	if err := e.useQueue(ctx, locks, key); err != nil {
 		return err
 	}
 	// Fencing comes last, when DEL is known to work: its counter outlives the lock.
@@ -84,7 +84,7 @@ func (e *exam) useMutex(ctx context.Context, locks *watchlock.Manager, key strin
 }
 
 // useQueue hands a lock from a holder to a waiter.
-func useQueue(ctx context.Context, locks *watchlock.Manager, key string) error {
+func (e *exam) useQueue(ctx context.Context, locks *watchlock.Manager, key string) error {
 	const poll = 20 * time.Millisecond // for a user without channel rights
 	holder := locks.Mutex(key)
 	if err := holder.TryLock(ctx); err != nil {
@@ -96,24 +96,29 @@ func useQueue(ctx context.Context, locks *watchlock.Manager, key string) error {
 	go func() {
 		waited <- locks.Mutex(key, watchlock.WithPollInterval(poll)).Do(waitCtx, func(context.Context) error { return nil })
 	}()
-	state, err := locks.Inspect(ctx, key)
-	for ; err == nil && len(state.Waiters) == 0 && len(waited) == 0; state, err = locks.Inspect(ctx, key) {
+	// Inspect would show the waiter too, but takes a right that locks do not.
+	queued, err := e.client.Exists(ctx, keyname.Queue(key)).Result()
+	for ; err == nil && queued == 0 && len(waited) == 0; queued, err = e.client.Exists(ctx, keyname.Queue(key)).Result() {
 		time.Sleep(poll)
 	}
 	if err = errors.Join(err, holder.Unlock(ctx)); err != nil {
 		cancel()
-		<-waited
-		return err
 	}
-	return <-waited
+	return cmp.Or(err, <-waited)
 }
 
-func (e *exam) checkScan(ctx context.Context) finding {
+func (e *exam) checkListing(ctx context.Context, prefix string) finding {
 	const check = "listing"
 	if err := e.node.Scan(ctx, 0, "", 1).Err(); err != nil {
-		return finding{check, warn, fmt.Sprintf("%v; grant +scan for 'watchlock list'", err)}
+		return finding{check, warn, advise(err, "grant +scan +strlen for 'watchlock list'")}
 	}
-	return finding{check, pass, "may scan"}
+	// Inspecting needs this one right more than locking does.
+	if key, found := e.probeKey(ctx, prefix); found {
+		if err := e.client.StrLen(ctx, key).Err(); err != nil {
+			return finding{check, warn, advise(err, "grant +strlen on lock keys for 'watchlock status', 'list' and 'revoke'")}
+		}
+	}
+	return finding{check, pass, "may scan and inspect"}
 }
 
 func (e *exam) checkChannels(ctx context.Context) finding {
@@ -126,7 +131,7 @@ func (e *exam) checkChannels(ctx context.Context) finding {
 		err = e.node.Publish(ctx, channel, "").Err()
 	}
 	if err != nil {
-		return finding{check, warn, fmt.Sprintf("%v; waiters will poll, so grant &watchlock:* +subscribe +publish for prompt hand-overs", err)}
+		return finding{check, warn, advise(err, "waiters will poll, so grant &watchlock:* +subscribe +publish for prompt hand-overs")}
 	}
 	return finding{check, pass, "may subscribe and publish on watchlock:*"}
 }

@@ -20,7 +20,7 @@ type serverInfo map[string]string
 func (e *exam) checkSettings(ctx context.Context) []finding {
 	text, err := e.node.Info(ctx).Result()
 	if err != nil {
-		return []finding{{"settings", unknown, fmt.Sprintf("%v; allow INFO to have version, eviction, persistence and replicas checked", err)}}
+		return []finding{{"settings", unknown, advise(err, "allow INFO to have version, eviction, persistence and replicas checked")}}
 	}
 	e.info = serverInfo{}
 	for line := range strings.Lines(text) {
@@ -29,8 +29,8 @@ func (e *exam) checkSettings(ctx context.Context) []finding {
 	}
 	e.info["appendfsync"] = e.node.ConfigGet(ctx, "appendfsync").Val()["appendfsync"] // empty if forbidden
 
-	findings := []finding{e.info.judgeVersion(), e.info.judgeEviction(), e.info.judgePersistence(), e.info.judgeReplicas(e.topology)}
-	if e.info["cluster_enabled"] == "1" && e.topology != cluster {
+	findings := []finding{e.info.judgeVersion(), e.info.judgeEviction(), e.info.judgePersistence(), e.info.judgeReplicas(e.endpoint.topology)}
+	if e.info["cluster_enabled"] == "1" && e.endpoint.topology != cluster {
 		findings = append(findings, finding{"cluster", fail, "this is a cluster node; begin the URL with redis+cluster://"})
 	}
 	return findings

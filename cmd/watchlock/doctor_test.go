@@ -43,6 +43,19 @@ func TestDoctorFindsMissingRights(t *testing.T) {
 	expectNoKeys(t, server)
 }
 
+func TestDoctorPassesAUserWhoMayLockButNotInspect(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t, "user app on >pw ~* &* +@all -strlen")
+	rigAt(t, "redis://app:pw@"+server.Addr).start("doctor").exits(0, "ok locking", "warn listing", "grant +strlen")
+	expectNoKeys(t, server)
+}
+
+func TestDoctorKeepsItsAdviceAfterAnUnknownCommand(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t, `rename-command INFO ""`, `rename-command SCAN ""`)
+	rigAt(t, "redis://"+server.Addr).start("doctor").exits(0, "allow INFO", "grant +scan")
+}
+
 func TestDoctorProbesEveryPrimaryOfACluster(t *testing.T) {
 	t.Parallel()
 	nodes := testredis.StartCluster(t).Nodes

@@ -29,7 +29,12 @@ type exitError struct {
 	cause  error // nil if there is nothing to say
 }
 
-func (e exitError) Error() string { return fmt.Sprintf("exit status %d: %v", e.status, e.cause) }
+func (e exitError) Error() string {
+	if e.cause == nil {
+		return fmt.Sprint("exit status ", e.status)
+	}
+	return e.cause.Error()
+}
 
 func refusal(format string, args ...any) error {
 	return exitError{exitRefused, fmt.Errorf(format, args...)}

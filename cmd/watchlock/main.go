@@ -4,6 +4,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"runtime/debug"
@@ -14,10 +15,7 @@ import (
 
 func main() {
 	logging.Disable() // go-redis logs text from URLs and servers unfiltered
-	root := newRootCommand()
-	root.SetOut(redactingWriter{os.Stdout})
-	root.SetErr(redactingWriter{os.Stderr})
-	cmd, err := root.ExecuteC()
+	cmd, err := newRootCommand().ExecuteC()
 	os.Exit(report(cmd, err))
 }
 
@@ -40,11 +38,26 @@ in REDIS_URL.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
+	root.SetOut(redactingWriter{os.Stdout})
+	root.SetErr(redactingWriter{os.Stderr})
 	root.SetFlagErrorFunc(flagError)
 	// REDIS_URL is not the flag's default, which the help would print.
 	urls := root.PersistentFlags().StringArray("url", nil, "the Redis server's `URL`; repeat it for a quorum (default $REDIS_URL)")
 	root.AddCommand(newRunCommand(urls), newStatusCommand(urls), newListCommand(urls), newRevokeCommand(urls), newDoctorCommand(urls))
+	addCompletion(root)
 	return root
+}
+
+// addCompletion adds cobra's command, which by itself answers an unknown shell
+// with its help and status 0, for the caller to save as a script.
+func addCompletion(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		completion.Args = cobra.ArbitraryArgs
+		completion.RunE = func(*cobra.Command, []string) error {
+			return errors.New("name a shell: bash, zsh, fish or powershell")
+		}
+	}
 }
 
 func version() string {

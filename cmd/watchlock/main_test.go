@@ -65,9 +65,10 @@ func (r *rig) hold(key string, options ...watchlock.Option) *watchlock.Lease {
 	return mu.Lease()
 }
 
-func (r *rig) state(key string) watchlock.State {
+// state describes the lock "k", which most tests use.
+func (r *rig) state() watchlock.State {
 	r.Helper()
-	state, err := r.locks.Inspect(r.Context(), key)
+	state, err := r.locks.Inspect(r.Context(), "k")
 	r.must(err)
 	return state
 }

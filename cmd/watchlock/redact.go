@@ -32,12 +32,18 @@ func redact(text string) string {
 	return echoedArguments.ReplaceAllString(text, "")
 }
 
+// withoutEcho is for an error that more text will follow: an echo has no certain
+// end, so redact would drop that text with it.
+func withoutEcho(err error) string { return echoedArguments.ReplaceAllString(err.Error(), "") }
+
 // A redactingWriter is for what cobra prints by itself.
 type redactingWriter struct{ to io.Writer }
 
 func (w redactingWriter) Write(p []byte) (int, error) {
-	_, err := io.WriteString(w.to, redact(string(p)))
-	return len(p), err
+	if _, err := io.WriteString(w.to, redact(string(p))); err != nil {
+		return 0, exitError{exitIO, err}
+	}
+	return len(p), nil
 }
 
 // flagError drops what follows an unknown short flag, as in redis-cli's -aPASSWORD.

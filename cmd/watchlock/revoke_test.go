@@ -10,7 +10,7 @@ func TestRevokeKeepsTheKeyTakenUnlessNow(t *testing.T) {
 	r := newRig(t)
 	r.hold("k")
 	r.start("revoke", "k").exits(0, "revoked k")
-	if holders := r.state("k").Holders; len(holders) != 1 || holders[0].Status != watchlock.StatusRevoked {
+	if holders := r.state().Holders; len(holders) != 1 || holders[0].Status != watchlock.StatusRevoked {
 		t.Fatalf("after revoke: %+v", holders)
 	}
 	r.start("revoke", "--now", "k").exits(0, "released k")
@@ -37,7 +37,7 @@ func TestRevokeDoesNotChooseAmongHolders(t *testing.T) {
 	r.must(err)
 	r.start("revoke", "--now", "k").exits(exitRefused, "2 holders")
 	r.start("revoke", "--now", "--token", first.Token(), "k").exits(0)
-	if holders := r.state("k").Holders; len(holders) != 1 || holders[0].Token != second.Token() {
+	if holders := r.state().Holders; len(holders) != 1 || holders[0].Token != second.Token() {
 		t.Errorf("left %+v", holders)
 	}
 }

@@ -42,7 +42,7 @@ func (r *rig) write(name, text string, mode os.FileMode) {
 
 func (r *rig) expectKind(kind watchlock.Kind) {
 	r.Helper()
-	if state := r.state("k"); state.Kind != kind {
+	if state := r.state(); state.Kind != kind {
 		r.Fatalf("the lock is not %s: %+v", kind, state)
 	}
 }
@@ -65,7 +65,24 @@ func TestABusyLockIsGivenUpSilently(t *testing.T) {
 			t.Errorf("%s printed %q", flags, output)
 		}
 	}
-	r.awaitWaiters("k", 0)
+	r.awaitWaiters(0)
+}
+
+func TestGivingUpNeedsNoRightToInspect(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t, "user app on >pw ~* &* +@all -strlen")
+	server.Do(t, "set", "k", "rival")
+	rigAt(t, "redis://app:pw@"+server.Addr).script("true", "-w=0.2", "-E=9").exits(9)
+}
+
+func TestRunAndListWorkOnClusterAndSentinel(t *testing.T) {
+	t.Parallel()
+	for _, url := range []string{
+		"redis+cluster://" + testredis.StartCluster(t).Nodes[0].Addr,
+		"redis+sentinel://" + testredis.StartSentinel(t, time.Hour).Watcher.Addr + "?master_name=" + testredis.MasterName,
+	} {
+		rigAt(t, url).script(`"$WL" list && "$WL" run -w 0.1 -E 9 k -- true`).exits(9, "k mutex holding")
+	}
 }
 
 func TestAWaiterRunsOnceTheLockIsFree(t *testing.T) {
@@ -73,7 +90,7 @@ func TestAWaiterRunsOnceTheLockIsFree(t *testing.T) {
 	for _, flag := range []string{"--wait=1h", "--shared", "--limit=2"} {
 		lease := r.hold("k")
 		p := r.script("echo ran", flag)
-		r.awaitWaiters("k", 1)
+		r.awaitWaiters(1)
 		r.must(lease.Release(t.Context()))
 		p.exits(0, "ran")
 	}
@@ -126,10 +143,10 @@ func TestASignalledWaiterLeavesTheQueue(t *testing.T) {
 	r := newRig(t)
 	r.hold("k")
 	p := r.script("true", "--ttl=1h")
-	r.awaitWaiters("k", 1)
+	r.awaitWaiters(1)
 	r.must(p.cmd.Process.Signal(syscall.SIGTERM))
 	p.exits(exitSignalBase + 15)
-	r.awaitWaiters("k", 0)
+	r.awaitWaiters(0)
 }
 
 // stubborn is a leader that dies of SIGTERM, and a grandchild that does not.
@@ -150,7 +167,7 @@ func TestRevocationKillsTheWholeGroupBeforeTheRelease(t *testing.T) {
 	r := newRig(t)
 	p := r.script(stubborn, "--ttl=6", "--grace=2")
 	r.awaitFile("ready")
-	r.must(r.locks.Revoke(t.Context(), "k", r.state("k").Holders[0].Token))
+	r.must(r.locks.Revoke(t.Context(), "k", r.state().Holders[0].Token))
 	p.expectGroupKilled("lock lost")
 	r.expectKind(watchlock.KindFree)
 }

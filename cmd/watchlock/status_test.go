@@ -11,9 +11,9 @@ import (
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
-func (r *rig) awaitWaiters(key string, n int) {
+func (r *rig) awaitWaiters(n int) {
 	r.Helper()
-	testredis.Eventually(r.T, "the queue has "+strconv.Itoa(n), func() bool { return len(r.state(key).Waiters) == n })
+	testredis.Eventually(r.T, "the queue has "+strconv.Itoa(n), func() bool { return len(r.state().Waiters) == n })
 }
 
 func TestStatusShowsHoldersAndWaiters(t *testing.T) {
@@ -22,7 +22,7 @@ func TestStatusShowsHoldersAndWaiters(t *testing.T) {
 	lease := r.hold("k")
 	waited := make(chan error)
 	go func() { waited <- r.locks.Mutex("k", watchlock.WithLabel("next")).Lock(t.Context()) }()
-	r.awaitWaiters("k", 1)
+	r.awaitWaiters(1)
 	r.start("status", "k").exits(0, "k mutex holding - rival", lease.Token(), "k mutex waiting - next")
 	r.start("status", "--json", "k").exits(0, `"kind": "mutex"`, `"holders": [ { "token": "`+lease.Token(), `"label": "next"`)
 	r.must(lease.Release(t.Context()))

@@ -63,14 +63,14 @@ func (s *session) shows(text string) {
 	testredis.Eventually(s.T, "the screen shows "+text, func() bool { return strings.Contains(s.file("screen"), text) })
 }
 
-// awaitState waits for a process to have one of the states of proc(5). One that
-// has gone counts as a zombie.
-func (r *rig) awaitState(pid, states string) {
+// awaitState waits for a process to have a state of proc(5). One that has gone
+// counts as a zombie.
+func (r *rig) awaitState(pid, state string) {
 	r.Helper()
-	testredis.Eventually(r.T, "process "+pid+" is in state "+states, func() bool {
+	testredis.Eventually(r.T, "process "+pid+" is in state "+state, func() bool {
 		stat, _ := os.ReadFile("/proc/" + pid + "/stat")
 		_, rest, _ := strings.Cut(string(stat), ") ")
-		return strings.Contains(states, (rest + "Z")[:1])
+		return strings.HasPrefix(rest+"Z", state)
 	})
 }
 
@@ -123,12 +123,22 @@ func TestCtrlZSuspendsTheChildUntilFg(t *testing.T) {
 	for name, rest := range map[string]string{"alone": "", "in a pipeline": " | cat"} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
-			s := r.onTerminal(`set -m; "$WL" run --ttl 1h k -- sh -c '` + idle + `; read line; echo "child read $line"'` + rest + `; ` + shellReads + `; fg`)
-			r.awaitFile("ready")
-			s.press("\x1aone\n")
+			// The child waits at a FIFO and does not fork: a shell that Ctrl-Z
+			// catches in vfork never stops, with or without watchlock.
+			path := filepath.Join(r.dir, "gate")
+			r.must(unix.Mkfifo(path, 0o600))
+			gate, err := os.OpenFile(path, os.O_RDWR, 0)
+			r.must(err)
+			defer gate.Close()
+			const child = `sh -c 'echo $$ >ready; read line <gate; read line; echo "child read $line"'`
+			s := r.onTerminal(`set -m; "$WL" run --ttl 1h k -- ` + child + rest + `; ` + shellReads + `; fg`)
+			pid := r.awaitFile("ready")
+			s.press("\x1a")
+			r.awaitState(pid, "T") // before the line that lets the shell go on to fg
+			s.press("one\n")
 			s.shows("shell read one")
-			r.awaitState(r.awaitFile("ready"), "TD") // D while it waits for a vfork that has stopped
-			r.write("finish", "", 0o644)
+			_, err = gate.WriteString("\n")
+			r.must(err)
 			s.press("two\n")
 			s.shows("child read two")
 			s.exits(0)
@@ -149,7 +159,7 @@ func TestAChildSuspendedPastItsLeaseNeverRunsAgain(t *testing.T) {
 	s := r.onTerminal(`set -m; "$WL" run --ttl 4 k -- sh -c 'trap "echo >woke" CONT TERM; echo >ready; read line'; ` + shellReads + `; fg`)
 	r.awaitFile("ready")
 	s.press("\x1a")
-	testredis.Eventually(t, "the key expires", func() bool { return r.state("k").Kind == watchlock.KindFree })
+	testredis.Eventually(t, "the key expires", func() bool { return r.state().Kind == watchlock.KindFree })
 	s.press("\n")
 	if s.exits(exitLost); r.file("woke") != "" {
 		t.Error("the child ran without the lock")

@@ -36,6 +36,7 @@ const (
 type endpoint struct {
 	name      string // safe to print
 	topology  topology
+	tls       bool
 	newClient func() redis.UniversalClient
 }
 
@@ -49,7 +50,7 @@ func parseEndpoint(text string) (endpoint, error) {
 	}
 	scheme, kind, _ := strings.Cut(u.Scheme, "+")
 	u.Scheme = scheme
-	e := endpoint{name: u.Host, topology: topology(kind)}
+	e := endpoint{name: u.Host, topology: topology(kind), tls: scheme == "rediss"}
 	switch {
 	case scheme == "unix" && (u.Path == "" || u.Host != ""):
 		return endpoint{}, errors.New("it needs the socket's full path, as in unix:///run/redis.sock")

@@ -21,6 +21,7 @@ func TestBadUsageNamesItsCause(t *testing.T) {
 		"run -s --limit 2 k -- true":         "choose one",
 		"status":                             "one KEY",
 		"revoke --token= k":                  "--token is empty",
+		"completion bsah":                    "name a shell",
 		"stats":                              "Did you mean this? status",
 		"list --url @URL --url @URL":         "(2 of 2): it repeats a server",
 		"list --url @URL/x":                  "not a database number",
