@@ -32,6 +32,7 @@ const timeLimit = 30 * time.Second
 
 func main() {
 	log.SetFlags(0)
+	demoredis.Quiet()
 	if err := playRole(); err != nil {
 		log.Fatal(err)
 	}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -63,6 +64,14 @@ func TestStoreRefusesThePausedHoldersWrite(t *testing.T) {
 		addr := testredis.Start(t, "requirepass secret").Addr
 		check(t, "redis://:secret@"+addr, "Using Redis at "+addr)
 	})
+}
+
+func TestUnreachableRedisIsReportedOnce(t *testing.T) {
+	t.Parallel()
+	output, err := example(t, "unix://"+filepath.Join(t.TempDir(), "absent")).CombinedOutput()
+	if text := string(output); err == nil || strings.Count(text, "dial unix") != 1 {
+		t.Errorf("the example returned %v after:\n%s", err, text)
+	}
 }
 
 func TestStoppedChildDoesNotOutliveTheExample(t *testing.T) {

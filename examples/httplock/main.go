@@ -29,6 +29,7 @@ var addr = flag.String("addr", "127.0.0.1:8080", "the `host:port` to listen on")
 
 func main() {
 	log.SetFlags(0)
+	demoredis.Quiet()
 	if flag.Parse(); flag.NArg() > 0 {
 		log.Fatalf("unexpected argument %q; give an address with -addr", flag.Arg(0))
 	}

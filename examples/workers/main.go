@@ -20,38 +20,38 @@ import (
 	"github.com/watchlock/watchlock/examples/internal/demoredis"
 )
 
-const (
-	key     = "watchlock:example:workers"
-	ttl     = time.Second
-	jobTime = 1200 * time.Millisecond
-)
+const key = "watchlock:example:workers"
+
+// jobTime is long enough that only renewal keeps the lock to the end.
+func jobTime(ttl time.Duration) time.Duration { return ttl * 6 / 5 }
 
 func main() {
 	log.SetFlags(0)
-	if err := run(os.Stdout, os.Getenv("REDIS_URL")); err != nil {
+	demoredis.Quiet()
+	if err := run(os.Stdout, os.Getenv("REDIS_URL"), time.Second); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(out io.Writer, url string) error {
+func run(out io.Writer, url string, ttl time.Duration) error {
 	server, err := demoredis.Open(out, url)
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	fmt.Fprintf(out, "The lock's TTL is %v, and each job takes %v.\n\n", ttl, jobTime)
+	fmt.Fprintf(out, "The lock's TTL is %v, and each job takes %v.\n\n", ttl, jobTime(ttl))
 
 	story := &timeline{out: out, began: time.Now()}
 	workers, ctx := errgroup.WithContext(context.Background())
 	for i := 1; i <= 3; i++ {
-		workers.Go(func() error { return work(ctx, server.Client, fmt.Sprint("worker-", i), i == 2, story) })
+		workers.Go(func() error { return work(ctx, server.Client, ttl, fmt.Sprint("worker-", i), i == 2, story) })
 		time.Sleep(50 * time.Millisecond)
 	}
 	return workers.Wait()
 }
 
 // work stands for a process of its own, and so has its own Manager.
-func work(ctx context.Context, client *redis.Client, name string, unlucky bool, story *timeline) error {
+func work(ctx context.Context, client *redis.Client, ttl time.Duration, name string, unlucky bool, story *timeline) error {
 	locks := watchlock.New(client, watchlock.WithTTL(ttl), watchlock.WithLabel(name))
 	defer locks.Close()
 
@@ -61,7 +61,7 @@ func work(ctx context.Context, client *redis.Client, name string, unlucky bool, 
 		lease, _ := watchlock.FromContext(ctx)
 		deadline := lease.Deadline()
 
-		for began := time.Now(); time.Since(began) < jobTime; {
+		for began := time.Now(); time.Since(began) < jobTime(ttl); {
 			select {
 			case <-ctx.Done():
 				story.tell(name, "is told, and stops: "+context.Cause(ctx).Error())

@@ -4,6 +4,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/watchlock/watchlock/internal/testredis"
 )
@@ -22,7 +23,8 @@ func TestTimelineShowsRenewalHandOverAndLoss(t *testing.T) {
 
 func checkTimeline(t *testing.T, url, announcement string) {
 	var out strings.Builder
-	if err := run(&out, url); err != nil {
+	// At the example's own TTL, a stall of half a second would lose a lease.
+	if err := run(&out, url, 3*time.Second); err != nil {
 		t.Fatalf("%v, after:\n%s", err, &out)
 	}
 	for _, want := range []string{

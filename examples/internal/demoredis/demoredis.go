@@ -10,6 +10,7 @@ import (
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
 )
 
 var errBadURL = errors.New("REDIS_URL must look like redis://[user:password@]host:port[/db], with the password percent-encoded")
@@ -21,6 +22,10 @@ type Server struct {
 
 	embedded *miniredis.Miniredis
 }
+
+// Quiet stops go-redis from logging each failed dial, which would bury the one
+// error that matters. It affects the whole process, so call it first in main.
+func Quiet() { logging.Disable() }
 
 // Open returns the server at url, which is the value of REDIS_URL, or starts one
 // on loopback if url is empty. It tells out which, and does not connect.
@@ -34,6 +39,9 @@ func Open(out io.Writer, url string) (*Server, error) {
 	if err != nil || strings.Contains(url, "#") {
 		return nil, errBadURL
 	}
+	// The library resends by itself, and the client's own retries would outlast
+	// an example's short TTL before naming the cause.
+	options.MaxRetries, options.DialerRetries = -1, 1
 	fmt.Fprintf(out, "Using Redis at %s, from REDIS_URL.\n", options.Addr)
 	return &Server{Client: redis.NewClient(options), URL: url}, nil
 }
