@@ -191,7 +191,8 @@ func TestBadOptionIsRefusedByName(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := offline(t)
-			s.allSay(c.want, s.acquireCalls(s.ctx, s.manager(), s.key, c.opts...), s.acquireCalls(s.ctx, s.manager(c.opts...), s.key))
+			s.allSay(c.want, s.acquireCalls(s.ctx, s.manager(), s.key, c.opts...), s.acquireCalls(s.ctx, s.manager(c.opts...), s.key),
+				s.acquireCalls(s.ctx, s.manager(c.opts...), s.key, watchlock.WithFencing()))
 		})
 	}
 }

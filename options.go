@@ -13,6 +13,7 @@ type options struct {
 	ttl, grace, poll time.Duration
 	minHold, maxHold time.Duration
 	graceSet         bool
+	nilOption        bool
 	fixed, fencing   bool
 	replicas         int
 	label            string

@@ -34,10 +34,10 @@ func (m *Manager) newSettings(base options, opts []Option) *settings {
 	s := &settings{options: base}
 	for _, apply := range opts {
 		if apply == nil {
-			s.err = errors.New("an Option is nil")
-			return s
+			s.nilOption = true
+		} else {
+			apply(&s.options)
 		}
-		apply(&s.options)
 	}
 	if !s.graceSet {
 		s.grace = s.ttl / 10
@@ -60,6 +60,8 @@ func (s *settings) check() error {
 	switch {
 	case err != nil:
 		return err
+	case s.nilOption:
+		return errors.New("an Option is nil")
 	case s.grace <= 0:
 		return fmt.Errorf("WithGrace(%v): the grace must be positive, or the holder would not hear first", s.grace)
 	case s.fixed && s.grace >= s.ttl:
