@@ -25,7 +25,8 @@ type cleanup struct {
 	closing   bool // the Manager has been seen to be closed
 }
 
-func (c *cleanup) send() {
+// send may block until the answer only if here is set.
+func (c *cleanup) send(here bool) {
 	lease, l := c.hold.lease, c.hold.lease.lock
 	lease.mu.Lock()
 	claim := &c.hold.claims[c.server]
@@ -37,7 +38,11 @@ func (c *cleanup) send() {
 	lease.mu.Unlock()
 
 	request.Done = func(result batch.Result) { c.note(readAnswer(request.Call, result), result.Unseen) }
-	l.manager.servers[c.server].Send(request)
+	if server := l.manager.servers[c.server]; here {
+		server.SendHere(request)
+	} else {
+		server.Send(request)
+	}
 }
 
 // undo returns the request that takes the token off the key. It needs the lease's mutex.
@@ -111,7 +116,7 @@ func (c *cleanup) repeat() {
 	case <-closed:
 		c.closing = true
 	}
-	c.send()
+	c.send(false)
 }
 
 func (c *cleanup) report(got answer) {

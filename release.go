@@ -59,16 +59,17 @@ func (l *Lease) finish(lost, releaseErr error) error {
 func (l *Lease) releaseKeys(stop <-chan struct{}) error {
 	l.lock.manager.tasks.Add()
 	defer l.lock.manager.tasks.Done()
-	answers := make(chan answer, len(l.holds))
+	answers, began := make(chan answer, len(l.holds)), time.Now()
+	here := stop == nil && len(l.holds) == 1 && len(l.holds[0].claims) == 1
 	for i := range l.holds {
 		h := &l.holds[i]
 		r := newRound(len(h.claims), l.lock.linger(), func(got answer) { answers <- got })
 		for server := range h.claims {
-			h.release(server, r)
+			h.release(server, r, here)
 		}
 	}
 
-	timer := l.lock.manager.timers.get(l.lock.patience())
+	timer := l.lock.manager.timers.get(l.lock.patience() - time.Since(began))
 	defer l.lock.manager.timers.put(timer)
 	var err error
 	for range l.holds {
@@ -121,16 +122,16 @@ func (h *hold) abandon(released func(answer)) bool {
 		r.votes.need = len(granted)
 	}
 	for _, server := range granted {
-		h.release(server, r)
+		h.release(server, r, false)
 	}
 	for _, server := range others {
-		h.release(server, nil)
+		h.release(server, nil, false)
 	}
 	return len(granted) > 0
 }
 
 // release removes the token from one server, and gives the answer to r, if any.
-func (h *hold) release(server int, r *round) {
+func (h *hold) release(server int, r *round, here bool) {
 	h.lease.mu.Lock()
 	claim := &h.claims[server]
 	claim.withdrawAcquire()
@@ -143,5 +144,5 @@ func (h *hold) release(server int, r *round) {
 		return
 	}
 	h.lease.lock.manager.tasks.Add()
-	c.send()
+	c.send(here)
 }
