@@ -35,11 +35,15 @@ end
 local ttl, replies = tonumber(ARGV[2]), {}
 
 -- The usual case: plain mutexes that nobody holds or waits for.
-if not next(option) and keys_each < 3 and redis.call('EXISTS', unpack(KEYS)) == 0 then
-  for i, token in ipairs(tokens) do
-    replies[i] = redis.call('SET', KEYS[(i - 1) * keys_each + 1], token, 'NX', 'PX', ARGV[2]) and 1 or 0
+if not next(option) and keys_each == 2 then
+  local queues, taken = {}, 0
+  for i = 1, #tokens do queues[i] = KEYS[2 * i] end
+  if redis.call('EXISTS', unpack(queues)) == 0 then
+    for i = 1, #tokens do
+      if redis.call('SET', KEYS[2 * i - 1], tokens[i], 'NX', 'PX', ARGV[2]) then replies[i], taken = 1, taken + 1 end
+    end
   end
-  return #tokens == 1 and replies[1] or replies
+  if taken == #tokens then return taken == 1 and 1 or replies end
 end
 
 -- BEGIN COMMON: a script cannot include another, so acquire.lua and
@@ -163,7 +167,7 @@ local function tell(waiter, news)
 end
 
 -- Gives the lock to waiters in order of arrival for as long as they fit, each
--- for what remains of its place. Returns the first waiter left, if any.
+-- for what remains of its place. Returns the waiter that it stopped at, if any.
 local function hand_off(lock, queue, caller)
   for _ = 1, PLACES_PER_CALL do
     local waiter = first_waiter(queue)
@@ -174,6 +178,7 @@ local function hand_off(lock, queue, caller)
       if waiter.token ~= caller then tell(waiter, 'granted') end
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
+    if lock.owner == waiter.token then return nil end -- nobody else can fit
   end
   local waiter = first_waiter(queue)
   if waiter then tell(waiter, 'retry') end -- its call carries on from here
@@ -280,6 +285,7 @@ end
 
 for i, token in ipairs(tokens) do
   local at = (i - 1) * keys_each
-  replies[i] = acquire(KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3], token)
+  replies[i] = replies[i]
+    or acquire(KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3], token)
 end
 return #tokens == 1 and replies[1] or replies

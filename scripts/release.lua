@@ -25,14 +25,17 @@ if (keys_each ~= 1 and keys_each ~= 2) or not ARGV[1] then
 end
 
 -- The usual case: mutexes that their tokens hold, and that nobody waits for.
-if not option.keep and redis.call('EXISTS', unpack(KEYS)) == #tokens then
-  local values, replies = redis.call('MGET', unpack(KEYS)), {}
-  for i, token in ipairs(tokens) do
-    if values[(i - 1) * keys_each + 1] ~= token then break end
-    replies[i] = 1
+if not option.keep and keys_each == 2 then
+  local keys, queues, replies = {}, {}, {}
+  for i = 1, #tokens do keys[i], queues[i] = KEYS[2 * i - 1], KEYS[2 * i] end
+  if redis.call('EXISTS', unpack(queues)) == 0 then
+    for i, owner in ipairs(redis.call('MGET', unpack(keys))) do
+      if owner ~= tokens[i] then break end
+      replies[i] = 1
+    end
   end
   if #replies == #tokens then
-    redis.call('DEL', unpack(KEYS))
+    redis.call('DEL', unpack(keys))
     return #tokens == 1 and 1 or replies
   end
 end
@@ -158,7 +161,7 @@ local function tell(waiter, news)
 end
 
 -- Gives the lock to waiters in order of arrival for as long as they fit, each
--- for what remains of its place. Returns the first waiter left, if any.
+-- for what remains of its place. Returns the waiter that it stopped at, if any.
 local function hand_off(lock, queue, caller)
   for _ = 1, PLACES_PER_CALL do
     local waiter = first_waiter(queue)
@@ -169,6 +172,7 @@ local function hand_off(lock, queue, caller)
       if waiter.token ~= caller then tell(waiter, 'granted') end
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
+    if lock.owner == waiter.token then return nil end -- nobody else can fit
   end
   local waiter = first_waiter(queue)
   if waiter then tell(waiter, 'retry') end -- its call carries on from here
@@ -216,9 +220,7 @@ local function release(key, queue, token)
   end
   -- The release stands even if the queue cannot be served, as happens while a
   -- slot migrates. The waiters' own calls then serve it, or report why not.
-  if queue and redis.pcall('EXISTS', queue) == 1 then
-    pcall(serve_queue, lock, queue, token, reply == 1)
-  end
+  if queue then pcall(serve_queue, lock, queue, token, reply == 1) end
   return reply
 end
 

@@ -28,8 +28,8 @@ var knownMutants = []mutant{
 		"if expiry < now then return 0 end": "",
 	}, errExclusion},
 	{"no token check in release", "scripts/release.lua", map[string]string{
-		"values[(i - 1) * keys_each + 1] ~= token": "false",
-		"return lock.owner == token":               "return lock.owner ~= nil",
+		"owner ~= tokens[i]":         "false",
+		"return lock.owner == token": "return lock.owner ~= nil",
 	}, errExclusion},
 	{"a permit too many", "scripts/acquire.lua", map[string]string{
 		"lock.used + weight <= size": "lock.used + weight <= size + 1",
