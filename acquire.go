@@ -214,15 +214,14 @@ func (a *attempt) align() error {
 // for the keys that it is known to hold, so that the caller finds them free.
 func (a *attempt) rollBack() {
 	a.lease.end(ErrNotHeld)
-	released := make(chan answer, len(a.lease.holds))
-	pending := 0
+	var pending []*inbox
 	for i := range a.lease.holds {
-		if a.lease.holds[i].abandon(func(got answer) { released <- got }) {
-			pending++
+		if in := a.lock.manager.inboxes.get(1); a.lease.holds[i].abandon(in.deliver) {
+			pending = append(pending, in)
 		}
 	}
-	for range pending {
-		if got, _ := a.await(released, a.lock.requestTimeout()); got.outcome == undecided {
+	for _, in := range pending {
+		if got, _ := a.await(in, a.lock.requestTimeout()); got.outcome == undecided {
 			return
 		}
 	}

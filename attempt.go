@@ -74,17 +74,21 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 	if q.swap {
 		linger = lingerForAll
 	}
-	began, base := time.Now(), q.call
+	var began time.Time
+	base := q.call
 	pause := backoff{limit: l.renewAgainAfter()}
 	for first := true; ; first, q.fresh = false, false {
-		answers := make(chan answer, 1)
-		r := newRound(len(h.claims), linger, func(got answer) { answers <- got })
+		in := l.manager.inboxes.get(1)
+		r := newRound(len(h.claims), linger, in.deliver)
+		if first {
+			began = r.sent
+		}
 		if a.waiter != nil {
 			q.call = l.manager.waitlist.stamp(a.waiter, base, r.sent)
 		}
 		h.ask(q, r)
 
-		got, err := a.await(answers, limit-r.sent.Sub(began))
+		got, err := a.await(in, limit-r.sent.Sub(began))
 		if got.outcome == done && time.Since(got.sent) >= l.validity() {
 			got = answer{outcome: failed, err: errAnsweredLate}
 		}
@@ -111,14 +115,18 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 	}
 }
 
-// await is the only place where an attempt waits on Redis. It returns an answer,
-// a grant, or the error that ends the attempt. The outcome is undecided after
-// limit or, if answers is nil, when the waitlist has news.
-func (a *attempt) await(answers <-chan answer, limit time.Duration) (answer, error) {
+// await is the only place where an attempt waits on Redis. It returns the answer
+// of in's one round, a grant, or the error that ends the attempt. The outcome is
+// undecided after limit or, if in is nil, when the waitlist has news.
+func (a *attempt) await(in *inbox, limit time.Duration) (answer, error) {
 	if a.timer == nil {
 		a.timer = a.lock.manager.timers.get(limit)
 	} else {
 		a.timer.Reset(limit)
+	}
+	var answers <-chan answer
+	if in != nil {
+		answers = in.answers
 	}
 	var news <-chan struct{}
 	if a.waiter != nil {
@@ -128,6 +136,7 @@ func (a *attempt) await(answers <-chan answer, limit time.Duration) (answer, err
 		timedOut := false
 		select {
 		case got := <-answers:
+			a.lock.manager.inboxes.put(in)
 			return got, nil
 		case <-a.ctx.Done():
 			return answer{}, withLastFailure(contextError(a.ctx), a.lastErr)

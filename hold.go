@@ -41,13 +41,14 @@ var errTokenRepeated = errors.New("WithTokenFunc returned a token that holds thi
 func (h *hold) ask(q question, r *round) {
 	h.lease.mu.Lock()
 	defer h.lease.mu.Unlock()
+	fresh := q.fresh
 	for i := range h.claims {
 		c := &h.claims[i]
 		c.withdrawAcquire()
 		request := &batch.Request{Call: q.call, Keys: q.keys, Token: q.token}
 		request.Done = func(result batch.Result) {
 			got := readAnswer(request.Call, result)
-			if q.fresh && got.flagged && !result.Unseen {
+			if fresh && got.flagged && !result.Unseen {
 				// The hold is someone else's, so it must not be rolled back.
 				got = answer{outcome: failed, err: errTokenRepeated, permanent: true}
 			}

@@ -30,6 +30,7 @@ type Manager struct {
 	waitlist waitlist
 	events   eventQueue
 	timers   timerPool
+	inboxes  inboxPool
 }
 
 // New returns a Manager for a single server, Sentinel or Redis Cluster. The

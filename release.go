@@ -59,11 +59,11 @@ func (l *Lease) finish(lost, releaseErr error) error {
 func (l *Lease) releaseKeys(stop <-chan struct{}) error {
 	l.lock.manager.tasks.Add()
 	defer l.lock.manager.tasks.Done()
-	answers, began := make(chan answer, len(l.holds)), time.Now()
+	in, began := l.lock.manager.inboxes.get(len(l.holds)), time.Now()
 	here := stop == nil && len(l.holds) == 1 && len(l.holds[0].claims) == 1
 	for i := range l.holds {
 		h := &l.holds[i]
-		r := newRound(len(h.claims), l.lock.linger(), func(got answer) { answers <- got })
+		r := newRound(len(h.claims), l.lock.linger(), in.deliver)
 		for server := range h.claims {
 			h.release(server, r, here)
 		}
@@ -74,7 +74,7 @@ func (l *Lease) releaseKeys(stop <-chan struct{}) error {
 	var err error
 	for range l.holds {
 		select {
-		case got := <-answers:
+		case got := <-in.answers:
 			switch {
 			case got.outcome == refused:
 				err = errTaken
@@ -89,6 +89,7 @@ func (l *Lease) releaseKeys(stop <-chan struct{}) error {
 		}
 		return errors.Join(err, withLastFailure(fmt.Errorf("releasing: %w", batch.ErrNoAnswer), l.lastFailure()))
 	}
+	l.lock.manager.inboxes.put(in)
 	return err
 }
 

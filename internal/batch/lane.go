@@ -28,6 +28,7 @@ type lane struct {
 	pending  []*Request
 	working  int // workers with a turn
 	starting int // those of them that have yet to take a batch
+	inFlight int // requests in the workers' batches
 	taken    int // batches ever taken, to notice a stall
 	watching bool
 }
@@ -68,7 +69,7 @@ func (l *lane) sendIfIdle(r *Request) bool {
 func (l *lane) dispatch() {
 	switch {
 	case len(l.pending) == 0 || l.starting > 0:
-	case l.working < eagerBatches:
+	case l.worthSending():
 		l.startTurn()
 	case l.working < maxBatches && !l.watching:
 		l.watching = true
@@ -77,6 +78,11 @@ func (l *lane) dispatch() {
 		time.AfterFunc(stallAfter, func() { l.checkStall(taken) })
 	}
 }
+
+// worthSending reports whether the pending requests should leave now. A small
+// batch costs nearly as much as a large one, so it does not follow a large one.
+// It needs l.mu.
+func (l *lane) worthSending() bool { return l.working < eagerBatches && len(l.pending) >= l.inFlight }
 
 func (l *lane) checkStall(takenBefore int) {
 	defer l.owner.tasks.Done()
@@ -106,7 +112,7 @@ func (l *lane) work() {
 	idle := time.NewTicker(workerIdle)
 	defer idle.Stop()
 	for {
-		for batch := l.take(true); batch != nil; batch = l.take(false) {
+		for batch := l.begin(); batch != nil; batch = l.next(len(batch)) {
 			l.send(batch)
 		}
 		select {
@@ -119,22 +125,40 @@ func (l *lane) work() {
 	}
 }
 
-// take returns the next batch, or ends the worker's turn with nil.
-func (l *lane) take(first bool) []*Request {
+// begin returns the first batch of a turn, or nil if another worker has taken it.
+func (l *lane) begin() []*Request {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if first {
-		l.starting--
+	l.starting--
+	l.working--
+	return l.take()
+}
+
+// next follows a batch of the given size with another, or ends the turn with nil.
+func (l *lane) next(finished int) []*Request {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.inFlight -= finished
+	l.working--
+	if len(l.pending) < maxBatchSize && !l.worthSending() {
+		l.dispatch()
+		return nil
 	}
+	return l.take()
+}
+
+// take needs l.mu. The caller has a turn unless it returns nil.
+func (l *lane) take() []*Request {
 	n := min(len(l.pending), maxBatchSize)
 	if n == 0 {
-		l.working--
 		return nil
 	}
 	batch := l.pending[:n:n]
 	if l.pending = l.pending[n:]; len(l.pending) == 0 {
 		l.pending = nil // or the array would keep sent requests alive
 	}
+	l.working++
+	l.inFlight += n
 	l.taken++
 	l.dispatch()
 	return batch
