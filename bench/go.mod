@@ -9,13 +9,13 @@ require (
 	github.com/redis/rueidis v1.0.80
 	github.com/watchlock/watchlock v0.0.0
 	golang.org/x/sync v0.25.0
+	golang.org/x/sys v0.51.0
 )
 
 require (
 	github.com/cespare/xxhash/v2 v2.3.0 // indirect
 	github.com/google/uuid v1.6.0 // indirect
 	go.uber.org/atomic v1.12.0 // indirect
-	golang.org/x/sys v0.51.0 // indirect
 )
 
 replace github.com/watchlock/watchlock => ../

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -36,9 +34,13 @@ func handOff(lib library, addr string) (figures, error) {
 	if err != nil {
 		return nil, err
 	}
+	return medianDelay(func() (time.Duration, error) { return handOffOnce(pair[0], pair[1]) })
+}
+
+func medianDelay(once func() (time.Duration, error)) (figures, error) {
 	var delays []float64
 	for began := time.Now(); time.Since(began) < *duration; {
-		delay, err := handOffOnce(pair[0], pair[1])
+		delay, err := once()
 		if err != nil {
 			return nil, err
 		}
@@ -54,60 +56,52 @@ func handOffOnce(holder, waiter mutex) (time.Duration, error) {
 	if err := holder.Lock(ctx); err != nil {
 		return 0, err
 	}
-	var woke time.Time
-	var group errgroup.Group
-	group.Go(func() error {
+	return timeWaking(func() (time.Time, error) {
 		waitCtx, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		err := waiter.Lock(waitCtx)
-		woke = time.Now()
+		woke := time.Now()
 		switch {
 		case err == nil:
-			return waiter.Unlock(ctx)
+			return woke, waiter.Unlock(ctx)
 		case waitCtx.Err() == nil:
-			return err
+			return woke, err
 		}
-		return nil
+		return woke, nil
+	}, func() error { return holder.Unlock(ctx) })
+}
+
+// timeWaking returns the time from the call of wake to the moment that wait reports.
+func timeWaking(wait func() (time.Time, error), wake func() error) (time.Duration, error) {
+	var woke time.Time
+	var group errgroup.Group
+	group.Go(func() (err error) {
+		woke, err = wait()
+		return err
 	})
 	time.Sleep(retryEvery/2 + rand.N(retryEvery)) // at any point in a poller's cycle
 	released := time.Now()
-	err := errors.Join(holder.Unlock(ctx), group.Wait())
+	err := errors.Join(wake(), group.Wait())
 	return woke.Sub(released), err
 }
 
-// contend counts a wait that is still going on at the end as ending there.
-func contend(lib library, addr string) (figures, error) {
-	mutexes, err := rivals(lib, addr, 16)
-	if err != nil {
+// publishOnce is the least that a hand-off can take: one message, after the same idleness.
+func publishOnce(addr string) (figures, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience+*duration)
+	defer cancel()
+	publisher := redis.NewClient(&redis.Options{Addr: addr})
+	subscription := redis.NewClient(&redis.Options{Addr: addr}).Subscribe(ctx, contestedKey)
+	if _, err := subscription.Receive(ctx); err != nil {
 		return nil, err
 	}
-	var acquisitions atomic.Int64
-	var group errgroup.Group
-	worst := make([]time.Duration, len(mutexes))
-	end := time.Now().Add(*duration)
-	for i, mu := range mutexes {
-		group.Go(func() error {
-			ctx, cancel := context.WithDeadline(context.Background(), end)
-			defer cancel()
-			for {
-				asked := time.Now()
-				err := mu.Lock(ctx)
-				worst[i] = max(worst[i], time.Since(asked))
-				if err == nil {
-					acquisitions.Add(1)
-					time.Sleep(time.Millisecond)
-					err = mu.Unlock(ctx)
-				}
-				if over := !time.Now().Before(end); over {
-					return nil
-				} else if err != nil {
-					return err
-				}
-			}
-		})
-	}
-	err = group.Wait()
-	return figures{microseconds(slices.Max(worst)) / 1000, float64(acquisitions.Load()) / duration.Seconds()}, err
+	return medianDelay(func() (time.Duration, error) {
+		return timeWaking(
+			func() (time.Time, error) {
+				_, err := subscription.ReceiveMessage(ctx)
+				return time.Now(), err
+			},
+			func() error { return publisher.Publish(ctx, contestedKey, "granted").Err() })
+	})
 }
 
 // drainQueue times the first hand-offs down a long queue, while it is still long.

@@ -26,8 +26,9 @@ type entrant struct {
 const defaultTTL = 20 * time.Second
 
 var (
-	cycleMetrics = []metric{{"cycles/s", false}}
-	heldMetrics  = []metric{
+	cycleMetrics      = []metric{{"cycles/s", false}}
+	contentionMetrics = []metric{{"worst wait ms", true}, {"acquisitions/s", false}}
+	heldMetrics       = []metric{
 		{"lost", true}, {"goroutines", true}, {"bytes/lock", true}, {"client µs/lock/s", true}, {"server µs/lock/s", true},
 	}
 )
@@ -43,11 +44,15 @@ var works = []work{
 	},
 	{
 		"handoff", "From Unlock to the waiter's Lock returning", []metric{{"median µs", true}},
-		everyLibrary(handOff),
+		append(everyLibrary(handOff), entrant{"one PUBLISH", true, publishOnce}),
 	},
 	{
-		"contention", "16 clients, one key, 1 ms held", []metric{{"worst wait ms", true}, {"acquisitions/s", false}},
-		everyLibrary(contend),
+		"contention", "16 clients, one key, 1 ms held", contentionMetrics,
+		everyLibrary(contend(sleepExactly)),
+	},
+	{
+		"contention-sleep", "16 clients, one key, held for time.Sleep(time.Millisecond)", contentionMetrics,
+		everyLibrary(contend(time.Sleep)),
 	},
 	{
 		"held", "100,000 locks held at a 6 s TTL (the other peers do not renew)", heldMetrics,
