@@ -81,11 +81,14 @@ func (a *attempt) enter() error {
 	}
 }
 
-// contend tries for the whole lock. It starts over when a quorum refuses, or
-// when one key is lost while it waits for the next.
+// contend tries for the whole lock. It starts over when a quorum refuses, when
+// one key is lost while it waits for the next, or when Resumes collide.
 func (a *attempt) contend() error {
 	l := a.lock
 	for pause := (backoff{limit: l.poll}); ; {
+		if err := a.checkTicket(); err != nil {
+			return err
+		}
 		// Always a new token: a delayed release of the last would delete this hold.
 		token, err := l.newToken()
 		if err != nil {
@@ -97,11 +100,15 @@ func (a *attempt) contend() error {
 			return nil
 		}
 		a.rollBack()
-		if !a.wait || !errors.Is(err, ErrLocked) && !errors.Is(err, ErrLost) {
+		switch {
+		case errors.Is(err, errTicketSpent):
+			// Two Resumes may each have got a part and given it back. The later
+			// of their next checks then finds the ticket good.
+		case a.wait && (errors.Is(err, ErrLocked) || errors.Is(err, ErrLost)):
+			a.announceWait()
+		default:
 			return err
 		}
-
-		a.announceWait()
 		delay := pause.next()
 		if a.nextLapse > 0 {
 			delay = min(delay, a.nextLapse+time.Millisecond)
@@ -115,7 +122,7 @@ func (a *attempt) contend() error {
 func (a *attempt) takeAll() error {
 	l, lease := a.lock, a.lease
 	several := len(lease.holds) > 1
-	ttl := l.keyTTL()
+	ttl := a.keyTTL()
 	if several {
 		ttl = l.ttl // no minimum hold until all the keys are ours
 		a.lost = lease.ctx.Done()
@@ -132,6 +139,15 @@ func (a *attempt) takeAll() error {
 		}
 	}
 	return lease.begin(a.began)
+}
+
+// keyTTL is the TTL that the final acquire gives a key. A ticket's keys have its
+// minimum hold already, and get no other.
+func (a *attempt) keyTTL() time.Duration {
+	if a.ticket != nil {
+		return a.lock.ttl
+	}
+	return max(a.lock.ttl, a.lock.minHold)
 }
 
 // take gets one key, and puts it in the watchdog's care.
@@ -156,7 +172,7 @@ func (a *attempt) take(h *hold, ttl time.Duration) error {
 		a.lease.fence = max(a.lease.fence, got.fence)
 		return h.secure(got.sent)
 	case a.ticket != nil:
-		return fmt.Errorf("%w: the ticket was used already, or its lock expired or was revoked", ErrNotHeld)
+		return errTicketSpent
 	}
 	a.nextLapse = got.nextLapse
 	return ErrLocked
@@ -193,7 +209,7 @@ func (a *attempt) queue(h *hold, call *batch.Call) (answer, error) {
 // lease's fence back to each, so that any later holder of any of them outranks it.
 func (a *attempt) align() error {
 	l, lease := a.lock, a.lease
-	call := l.acquireCall(l.keyTTL(), "from", lease.token, "floor", strconv.FormatInt(lease.fence, 10))
+	call := l.acquireCall(a.keyTTL(), "from", lease.token, "floor", strconv.FormatInt(lease.fence, 10))
 	for i := range lease.holds {
 		h := &lease.holds[i]
 		got, err := a.ask(h, question{call: call, keys: h.key, token: lease.token, swap: true})

@@ -80,6 +80,9 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 	for first := true; ; first, q.fresh = false, false {
 		in := l.manager.inboxes.get(1)
 		r := newRound(len(h.claims), linger, in.deliver)
+		if r.votes != nil {
+			r.votes.thorough = a.ticket != nil
+		}
 		if first {
 			began = r.sent
 		}

@@ -25,8 +25,7 @@ type cleanup struct {
 	closing   bool // the Manager has been seen to be closed
 }
 
-// send may block until the answer only if here is set.
-func (c *cleanup) send(here bool) {
+func (c *cleanup) send() {
 	lease, l := c.hold.lease, c.hold.lease.lock
 	lease.mu.Lock()
 	claim := &c.hold.claims[c.server]
@@ -38,11 +37,7 @@ func (c *cleanup) send(here bool) {
 	lease.mu.Unlock()
 
 	request.Done = func(result batch.Result) { c.note(readAnswer(request.Call, result), result.Unseen) }
-	if server := l.manager.servers[c.server]; here {
-		server.SendHere(request)
-	} else {
-		server.Send(request)
-	}
+	l.manager.servers[c.server].Send(request)
 }
 
 // undo returns the request that takes the token off the key. It needs the lease's mutex.
@@ -116,7 +111,7 @@ func (c *cleanup) repeat() {
 	case <-closed:
 		c.closing = true
 	}
-	c.send(false)
+	c.send()
 }
 
 func (c *cleanup) report(got answer) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/watchlock/watchlock/internal/keyname"
 )
@@ -96,9 +95,6 @@ func (l *lock) checkNesting(ctx context.Context) error {
 	}
 	return nil
 }
-
-// keyTTL is the TTL that the final acquire gives a key.
-func (l *lock) keyTTL() time.Duration { return max(l.ttl, l.minHold) }
 
 // leave lets the next goroutine through the gate.
 func (l *lock) leave() {

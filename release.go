@@ -59,17 +59,16 @@ func (l *Lease) finish(lost, releaseErr error) error {
 func (l *Lease) releaseKeys(stop <-chan struct{}) error {
 	l.lock.manager.tasks.Add()
 	defer l.lock.manager.tasks.Done()
-	in, began := l.lock.manager.inboxes.get(len(l.holds)), time.Now()
-	here := stop == nil && len(l.holds) == 1 && len(l.holds[0].claims) == 1
+	in := l.lock.manager.inboxes.get(len(l.holds))
 	for i := range l.holds {
 		h := &l.holds[i]
 		r := newRound(len(h.claims), l.lock.linger(), in.deliver)
 		for server := range h.claims {
-			h.release(server, r, here)
+			h.release(server, r)
 		}
 	}
 
-	timer := l.lock.manager.timers.get(l.lock.patience() - time.Since(began))
+	timer := l.lock.manager.timers.get(l.lock.patience())
 	defer l.lock.manager.timers.put(timer)
 	var err error
 	for range l.holds {
@@ -123,16 +122,16 @@ func (h *hold) abandon(released func(answer)) bool {
 		r.votes.need = len(granted)
 	}
 	for _, server := range granted {
-		h.release(server, r, false)
+		h.release(server, r)
 	}
 	for _, server := range others {
-		h.release(server, nil, false)
+		h.release(server, nil)
 	}
 	return len(granted) > 0
 }
 
 // release removes the token from one server, and gives the answer to r, if any.
-func (h *hold) release(server int, r *round, here bool) {
+func (h *hold) release(server int, r *round) {
 	h.lease.mu.Lock()
 	claim := &h.claims[server]
 	claim.withdrawAcquire()
@@ -145,5 +144,5 @@ func (h *hold) release(server int, r *round, here bool) {
 		return
 	}
 	h.lease.lock.manager.tasks.Add()
-	c.send(here)
+	c.send()
 }

@@ -46,6 +46,9 @@ type votes struct {
 	// when a majority has answered without agreeing. Without the wait a stray key
 	// on a fast server would block the lock; without its bound a frozen server would.
 	linger time.Duration
+	// thorough puts off any outcome but done until every server has answered, so
+	// that the caller knows which of them to give back.
+	thorough bool
 
 	mu        sync.Mutex
 	count     [failed + 1]int // by outcome
@@ -93,6 +96,8 @@ func (r *round) tally(a answer) outcome {
 	switch {
 	case v.count[done] >= v.need:
 		return done
+	case v.thorough && answered+v.count[failed] < v.servers:
+		return undecided
 	case v.count[refused] > spare:
 		return refused
 	case v.count[failed] > spare:

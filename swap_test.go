@@ -2,6 +2,7 @@ package watchlock_test
 
 import (
 	"context"
+	"strings"
 	"testing"
 	"time"
 
@@ -12,6 +13,9 @@ import (
 )
 
 // Revoke, Detach and Resume swap one value for another. These tests do so under faults.
+
+// resumer is a label, by which a proxy knows the request that takes a ticket's key.
+const resumer = "@resumer"
 
 func TestRevokingAgainNeverFreesAForeignLockWithoutExpiry(t *testing.T) {
 	onEachServer(t, func(s *site) {
@@ -29,8 +33,8 @@ func TestTicketStaysGoodAfterACancelledResume(t *testing.T) {
 	onEachServer(t, func(s *site) {
 		ticket, err := s.locked(s.mutex(watchlock.WithMinHold(never))).Detach(s.ctx)
 		s.ok(err)
-		m, proxy := s.proxied()
-		trap := proxy.Hold(faultproxy.Reply, acquireCall)
+		m, proxy := s.proxied(watchlock.WithLabel(resumer))
+		trap := proxy.Hold(faultproxy.Reply, resumer)
 		ctx, cancel := context.WithCancel(s.ctx)
 		resuming := s.start(func() error { return m.Mutex(s.key).Resume(ctx, ticket) })
 		s.await("the ticket is in use", trap.Sprung)
@@ -44,6 +48,67 @@ func TestTicketStaysGoodAfterACancelledResume(t *testing.T) {
 		s.ok(next.Unlock(s.ctx))
 		s.busy()
 	})
+}
+
+func TestFailedResumeLeavesNoMinimumHoldOfItsOwn(t *testing.T) {
+	onEachServer(t, func(s *site) {
+		ticket, err := s.locked(s.mutex(watchlock.WithTTL(time.Minute))).Detach(s.ctx)
+		s.ok(err)
+		m, proxy := s.proxied(watchlock.WithLabel(resumer), watchlock.WithMinHold(never))
+		trap := proxy.Hold(faultproxy.Reply, resumer)
+		ctx, cancel := context.WithCancel(s.ctx)
+		resuming := s.start(func() error { return m.Mutex(s.key).Resume(ctx, ticket) })
+		s.await("the ticket is in use", trap.Sprung)
+		cancel()
+		s.is(resuming.result(), context.Canceled)
+		trap.Release()
+		s.ok(m.Close())
+		left := s.redis.PTTL(s.ctx, s.key).Val()
+		s.assert(left > 0 && left < 2*time.Minute, "the key stays for %v", left)
+	})
+}
+
+func TestTicketThatLostAKeyDoesNotProlongTheOthers(t *testing.T) {
+	onEachServer(t, func(s *site) {
+		m, keys := s.manager(watchlock.WithTTL(time.Minute)), []string{"a", "b"}
+		ticket, err := s.locked(m.MultiMutex(keys)).Detach(s.ctx)
+		s.ok(err)
+		s.erase("b")
+		s.is(m.MultiMutex(keys, watchlock.WithTTL(never)).Resume(s.ctx, ticket), watchlock.ErrNotHeld)
+		left := s.redis.PTTL(s.ctx, "a").Val()
+		s.assert(left < 2*time.Minute, "the other key stays for %v", left)
+	})
+}
+
+func TestOneOfTwoResumesThatSplitAQuorumWins(t *testing.T) {
+	t.Parallel()
+	servers := []deployment{startRedis(t), startRedis(t), startRedis(t)}
+	s := newSite(t, quorumOf(servers...))
+	s.ok(s.stores[2].Set(s.ctx, s.key, "a loser's vote", 0).Err())
+	ticket, err := s.locked(s.mutex()).Detach(s.ctx)
+	s.ok(err)
+
+	// Each rival takes one of the two servers that have the marker, and is then refused at the other.
+	var near, far [2]*faultproxy.Trap
+	var rivals [2]*call
+	for i := range rivals {
+		nearProxy, farProxy := faultproxy.Start(t, servers[i].addr), faultproxy.Start(t, servers[1-i].addr)
+		near[i], far[i] = nearProxy.Hold(faultproxy.Request, resumer), farProxy.Hold(faultproxy.Request, resumer)
+		nearProxy.Delay(50 * time.Millisecond) // so that neither gives its server back too soon
+		s.deployment = quorumOf(singleServer(nearProxy.Addr()), singleServer(farProxy.Addr()), servers[2])
+		mu := s.mutex(watchlock.WithLabel(resumer))
+		rivals[i] = s.start(func() error { return mu.Resume(s.ctx, ticket) })
+		s.await("a rival is about to take the key", near[i].Sprung)
+	}
+	for i, trap := range near {
+		trap.Release()
+		s.eventually("a rival has a server", func() bool { return strings.HasSuffix(s.stores[i].Get(s.ctx, s.key).Val(), resumer) })
+	}
+	for _, trap := range far {
+		trap.Release()
+	}
+	first, second := rivals[0].result(), rivals[1].result()
+	s.assert((first == nil) != (second == nil), "one must win, but they got %v and %v", first, second)
 }
 
 func TestRefreshThatLandsAfterDetachIsCleanedUp(t *testing.T) {
@@ -79,7 +144,8 @@ func TestSwapsOnABareMajorityOutlastASlowServerAndLostReplies(t *testing.T) {
 	proxy.Delay(50 * time.Millisecond)
 	ticket, err := mu.Detach(s.ctx)
 	s.ok(err)
-	lost := proxy.Lose(faultproxy.Reply, acquireCall)
+	lost := proxy.Lose(faultproxy.Reply, resumer)
+	mu = m.Mutex(s.key, watchlock.WithLabel(resumer))
 	s.ok(mu.Resume(s.ctx, ticket))
 	s.await("a reply was lost", lost.Sprung)
 	s.ok(m.Revoke(s.ctx, s.key, mu.Lease().Token()))

@@ -23,6 +23,8 @@ type ticket struct {
 
 const ticketFormat = "wl1"
 
+var errTicketSpent = fmt.Errorf("%w: the ticket was used already, or its lock expired or was revoked", ErrNotHeld)
+
 // Detach ends the lease without releasing the lock, and returns a ticket with
 // which any process can [Mutex.Resume] it within one TTL. The Mutex is unlocked
 // locally. The ticket is printable ASCII and works once, so it is safe to deliver
@@ -80,6 +82,16 @@ func (mu *Mutex) Resume(ctx context.Context, ticket string) error {
 	a.ticket = &t
 	_, err = a.acquire()
 	return err
+}
+
+// checkTicket sees that a Resume's keys all have its marker, and changes none.
+// Taking a key prolongs it, so a dead ticket would keep those that it has left.
+func (a *attempt) checkTicket() error {
+	if a.ticket == nil {
+		return nil
+	}
+	marker := a.ticket.marker()
+	return newLease(a.ctx, a.lock, marker).swap(a.ctx, marker, keepExpiry, errTicketSpent)
 }
 
 // swap puts marker in place of the lease's token on each key, for at least ttl.

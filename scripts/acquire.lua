@@ -40,7 +40,9 @@ if not next(option) and keys_each == 2 then
   for i = 1, #tokens do queues[i] = KEYS[2 * i] end
   if redis.call('EXISTS', unpack(queues)) == 0 then
     for i = 1, #tokens do
-      if redis.call('SET', KEYS[2 * i - 1], tokens[i], 'NX', 'PX', ARGV[2]) then replies[i], taken = 1, taken + 1 end
+      -- At maxmemory this fails even on a held key, which deserves a better answer.
+      local set = redis.pcall('SET', KEYS[2 * i - 1], tokens[i], 'NX', 'PX', ARGV[2])
+      if set and set.ok then replies[i], taken = 1, taken + 1 end
     end
   end
   if taken == #tokens then return taken == 1 and 1 or replies end

@@ -44,27 +44,6 @@ func (l *lane) add(r *Request) {
 	l.dispatch()
 }
 
-// sendIfIdle reports whether it sent r, alone and on the calling goroutine.
-func (l *lane) sendIfIdle(r *Request) bool {
-	l.mu.Lock()
-	idle := l.working == 0
-	if idle {
-		l.working++
-	}
-	l.mu.Unlock()
-	if !idle {
-		return false
-	}
-	defer func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.working--
-		l.dispatch()
-	}()
-	l.send([]*Request{r})
-	return true
-}
-
 // dispatch sees to it that pending requests will leave. It needs l.mu.
 func (l *lane) dispatch() {
 	switch {

@@ -79,15 +79,6 @@ func (s *Sender) Send(r *Request) {
 	s.laneFor(nil, r).add(r)
 }
 
-// SendHere is Send for a caller that has nothing to do but wait. If r would
-// travel alone, and every step of its way is bounded, it is sent on the calling
-// goroutine, which saves waking two threads. Done has then run.
-func (s *Sender) SendHere(r *Request) {
-	if _, bounded := s.client.(*redis.Client); !bounded || !s.laneFor(nil, r).sendIfIdle(r) {
-		s.Send(r)
-	}
-}
-
 func (s *Sender) laneFor(node redis.UniversalClient, r *Request) *lane {
 	to := route{node, r.Urgent, r.Replicas}
 	s.mu.Lock()

@@ -1,11 +1,14 @@
 package deploytest
 
 import (
+	"errors"
 	"testing"
 	"time"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/keyname"
 	"github.com/watchlock/watchlock/internal/testredis"
+	"github.com/watchlock/watchlock/scripts"
 )
 
 // fillMemory also drops the scripts, as a full server must still take them.
@@ -84,5 +87,21 @@ func TestAcquireReturnsTheCauseAtOnceAtMaxmemory(t *testing.T) {
 	for name, acquire := range kinds {
 		// Riding the error out would take longTTL, and so outlast the wait.
 		wantErrorText(t, startWaiter(t.Context(), acquire, locks, name).result(t), "OOM")
+	}
+}
+
+func TestAHeldKeyIsBusyAndKnowsItsTokenAtMaxmemory(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t)
+	locks := manage(t, connect(server))
+	lease := hold(t, mutex, locks, "key")
+	fillMemory(t, server)
+
+	if err := locks.Mutex("key").TryLock(t.Context()); !errors.Is(err, watchlock.ErrLocked) {
+		t.Errorf("TryLock: %v", err)
+	}
+	resent := server.Admin.Eval(t.Context(), scripts.Acquire, []string{"key", keyname.Queue("key")}, lease.Token(), 60_000)
+	if reply, err := resent.Int64Slice(); err != nil || reply[0] != 1 {
+		t.Errorf("a resent acquire: %v, %v", reply, err)
 	}
 }
