@@ -362,14 +362,17 @@ type clientWrapper struct{ redis.UniversalClient }
 
 func TestIndirectClientsWork(t *testing.T) {
 	t.Parallel()
-	for name, wrap := range map[string]func(*redis.Client) (redis.UniversalClient, error){
-		"wrapper":      func(c *redis.Client) (redis.UniversalClient, error) { return clientWrapper{c}, nil },
-		"AutoPipeline": func(c *redis.Client) (redis.UniversalClient, error) { return c.AutoPipeline() },
+	for name, wrap := range map[string]func(*site, *redis.Client) redis.UniversalClient{
+		"wrapper": func(_ *site, c *redis.Client) redis.UniversalClient { return clientWrapper{c} },
+		"AutoPipeline": func(s *site, c *redis.Client) redis.UniversalClient {
+			client, err := c.AutoPipeline()
+			s.ok(err)
+			return client
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			onEachServer(t, func(s *site) {
-				client, err := wrap(s.clients()[0].(*redis.Client))
-				s.ok(err)
+				client := wrap(s, s.clients()[0].(*redis.Client))
 				m := s.closeAtEnd(watchlock.New(client))
 				holder := s.locked(m.Mutex(s.key, watchlock.WithTTL(ttl)))
 				s.renewed(holder.Lease())
