@@ -99,11 +99,14 @@ func (a *attempt) contend() error {
 		if err = a.takeAll(); err == nil {
 			return nil
 		}
-		a.rollBack()
+		confirmed := a.rollBack()
 		switch {
 		case errors.Is(err, errTicketSpent):
-			// Two Resumes may each have got a part and given it back. The later
-			// of their next checks then finds the ticket good.
+			// Two Resumes may each have got a part. The later of their next checks
+			// finds the ticket good, but only if both parts are back by then.
+			if !confirmed || a.lease.unsettled() {
+				return errTicketInDoubt
+			}
 		case a.wait && (errors.Is(err, ErrLocked) || errors.Is(err, ErrLost)):
 			a.announceWait()
 		default:
@@ -227,8 +230,9 @@ func (a *attempt) align() error {
 }
 
 // rollBack gives up whatever the lease's token may have got. It waits briefly
-// for the keys that it is known to hold, so that the caller finds them free.
-func (a *attempt) rollBack() {
+// for the keys that it is known to hold, so that the caller finds them free,
+// and reports whether Redis confirmed that.
+func (a *attempt) rollBack() bool {
 	a.lease.end(ErrNotHeld)
 	var pending []*inbox
 	for i := range a.lease.holds {
@@ -236,9 +240,13 @@ func (a *attempt) rollBack() {
 			pending = append(pending, in)
 		}
 	}
+	confirmed := true
 	for _, in := range pending {
-		if got, _ := a.await(in, a.lock.requestTimeout()); got.outcome == undecided {
-			return
+		got, _ := a.await(in, a.lock.requestTimeout())
+		if got.outcome == undecided {
+			return false
 		}
+		confirmed = confirmed && got.outcome == done
 	}
+	return confirmed
 }

@@ -111,6 +111,26 @@ func TestOneOfTwoResumesThatSplitAQuorumWins(t *testing.T) {
 	s.assert((first == nil) != (second == nil), "one must win, but they got %v and %v", first, second)
 }
 
+func TestResumeThatMayHoldAPartDoesNotCallTheTicketSpent(t *testing.T) {
+	t.Parallel()
+	servers := []deployment{startRedis(t), startRedis(t), startRedis(t)}
+	s := newSite(t, quorumOf(servers...))
+	s.ok(s.stores[2].Set(s.ctx, s.key, "a loser's vote", 0).Err())
+	ticket, err := s.locked(s.mutex()).Detach(s.ctx)
+	s.ok(err)
+
+	first, second := faultproxy.Start(t, servers[0].addr), faultproxy.Start(t, servers[1].addr)
+	first.Lose(faultproxy.Reply, resumer)
+	take := second.Hold(faultproxy.Request, resumer)
+	s.deployment = quorumOf(singleServer(first.Addr()), singleServer(second.Addr()), servers[2])
+	mu := s.mutex(watchlock.WithLabel(resumer))
+	resuming := s.start(func() error { return mu.Resume(s.ctx, ticket) })
+	s.await("the ticket has passed its check", take.Sprung)
+	s.ok(s.stores[1].Set(s.ctx, s.key, "a rival's part", 0).Err())
+	take.Release()
+	s.says(resuming.result(), "try the ticket again")
+}
+
 func TestRefreshThatLandsAfterDetachIsCleanedUp(t *testing.T) {
 	s := onRedis(t)
 	holder := s.locked(s.mutex())

@@ -23,7 +23,10 @@ type ticket struct {
 
 const ticketFormat = "wl1"
 
-var errTicketSpent = fmt.Errorf("%w: the ticket was used already, or its lock expired or was revoked", ErrNotHeld)
+var (
+	errTicketSpent   = fmt.Errorf("%w: the ticket was used already, or its lock expired or was revoked", ErrNotHeld)
+	errTicketInDoubt = errors.New("another Resume came between, and Redis did not answer in full; try the ticket again")
+)
 
 // Detach ends the lease without releasing the lock, and returns a ticket with
 // which any process can [Mutex.Resume] it within one TTL. The Mutex is unlocked
@@ -65,7 +68,8 @@ func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
 // hold carries over; a maximum hold counts from now.
 //
 // It returns [ErrNotHeld] if the ticket is in use or spent, or its lock has
-// expired. After any other error the ticket is made good again, in the background.
+// expired. After any other error the ticket is made good again, in the background,
+// and its lock may last for up to one TTL from this call.
 func (mu *Mutex) Resume(ctx context.Context, ticket string) error {
 	l := mu.lock
 	if err := l.check(ctx); err != nil {
@@ -84,7 +88,7 @@ func (mu *Mutex) Resume(ctx context.Context, ticket string) error {
 	return err
 }
 
-// checkTicket sees that a Resume's keys all have its marker, and changes none.
+// checkTicket sees that a Resume's keys all have its marker, and takes none.
 // Taking a key prolongs it, so a dead ticket would keep those that it has left.
 func (a *attempt) checkTicket() error {
 	if a.ticket == nil {
