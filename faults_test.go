@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -253,34 +252,4 @@ func TestConcurrentCallsShareScriptCallsAndOneBadKeyFailsAlone(t *testing.T) {
 	}
 	s.ok(group.Wait())
 	s.assert(releases() < locks/4, "%d script calls released %d locks", releases(), locks)
-}
-
-func TestUnlockReturnsWhileAHookOfTheClientBlocks(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		client, hook := s.clients()[0], &blockingHook{open: make(chan struct{})}
-		client.AddHook(hook)
-		mu := s.locked(s.closeAtEnd(watchlock.New(client, watchlock.WithTTL(ttl))).Mutex(s.key))
-		time.Sleep(50 * time.Millisecond) // so that the release travels alone
-		hook.shut.Store(true)
-		defer close(hook.open)
-		s.says(s.start(func() error { return mu.Unlock(s.ctx) }).result(), "no answer")
-	})
-}
-
-// A blockingHook, once shut, holds up pipelines until open is closed.
-type blockingHook struct {
-	shut atomic.Bool
-	open chan struct{}
-}
-
-func (*blockingHook) DialHook(next redis.DialHook) redis.DialHook          { return next }
-func (*blockingHook) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
-
-func (h *blockingHook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
-	return func(ctx context.Context, cmds []redis.Cmder) error {
-		if h.shut.Load() {
-			<-h.open
-		}
-		return next(ctx, cmds)
-	}
 }

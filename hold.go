@@ -19,9 +19,9 @@ type hold struct {
 	expiry   *time.Timer // ends the lease at the deadline, whatever the network does
 	lastErr  error       // the last failure since renewed
 
-	// The watchdog's mutex guards these.
-	due      time.Time
-	position int // in the watchdog's heap, counted from 1; 0 when not there
+	// position is in the watchdog's heap, counted from 1, or 0 when not there.
+	// The watchdog's mutex guards it.
+	position int
 }
 
 // A claim is what one server may know of a hold's token.

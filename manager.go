@@ -86,8 +86,8 @@ func (m *Manager) checkSupport(s *settings) error {
 func (m *Manager) Close() error {
 	m.close()
 	m.watchdog.close()
-	for _, h := range m.watchdog.live() {
-		h.lease.end(ErrClosed)
+	for _, live := range m.watchdog.live() {
+		live.hold.lease.end(ErrClosed)
 	}
 	if !m.tasks.Wait(closeTimeout) {
 		return fmt.Errorf("watchlock: Redis or an observer is still busy %v after Close", closeTimeout)

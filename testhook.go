@@ -8,8 +8,8 @@ import (
 
 func init() {
 	testhook.LoseLease = func(manager io.Closer, token string) {
-		for _, h := range manager.(*Manager).watchdog.live() {
-			if h.lease.token == token {
+		for _, live := range manager.(*Manager).watchdog.live() {
+			if h := live.hold; h.lease.token == token {
 				h.lease.end(errTaken)
 			}
 		}

@@ -26,12 +26,11 @@ func (w *watchdog) schedule(h *hold, due time.Time) bool {
 	if w.closed {
 		return false
 	}
-	h.due = due
 	if h.position == 0 {
-		heap.Push(&w.holds, h)
-	} else {
-		heap.Fix(&w.holds, h.position-1)
+		w.holds.Push(h)
 	}
+	w.holds[h.position-1].due = due
+	heap.Fix(&w.holds, h.position-1)
 	w.wakeBy(due)
 	return true
 }
@@ -54,7 +53,7 @@ func (w *watchdog) close() {
 	}
 }
 
-func (w *watchdog) live() []*hold {
+func (w *watchdog) live() []dueHold {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return slices.Clone(w.holds)
@@ -89,14 +88,14 @@ func (w *watchdog) nextDue() *hold {
 		w.wakeAt = time.Time{}
 		return nil
 	}
-	h, now := w.holds[0], time.Now()
+	h, due, now := w.holds[0].hold, w.holds[0].due, time.Now()
 	retry := h.lease.lock.renewAgainAfter()
-	if h.due.Sub(now) > retry/4 {
+	if due.Sub(now) > retry/4 {
 		w.wakeAt = time.Time{}
-		w.wakeBy(h.due)
+		w.wakeBy(due)
 		return nil
 	}
-	h.due = now.Add(retry)
+	w.holds[0].due = now.Add(retry)
 	heap.Fix(&w.holds, 0)
 	return h
 }
@@ -121,6 +120,11 @@ func (h *hold) renew() {
 			continue // a second would only queue behind the first
 		}
 		c.renewal = &batch.Request{Call: l.extend, Keys: h.key.alone(), Token: lease.token, Done: func(result batch.Result) {
+			if r.votes == nil && result.Err == nil {
+				// The wait in the lane does not count, so a backlog spaces renewals
+				// out rather than using up the leases that they give.
+				r.sent = result.Sent
+			}
 			r.add(readAnswer(l.extend, result))
 		}}
 		l.manager.servers[i].Send(c.renewal)
@@ -144,27 +148,33 @@ func (h *hold) noteRenewal(got answer) {
 	}
 }
 
-// A holdHeap orders holds by when they are due.
-type holdHeap []*hold
+// A holdHeap orders holds by when they are due. It keeps the times itself,
+// because reading them from a million scattered holds would be most of the work.
+type holdHeap []dueHold
+
+type dueHold struct {
+	due  time.Time
+	hold *hold
+}
 
 func (hs holdHeap) Len() int           { return len(hs) }
 func (hs holdHeap) Less(i, j int) bool { return hs[i].due.Before(hs[j].due) }
 
 func (hs holdHeap) Swap(i, j int) {
 	hs[i], hs[j] = hs[j], hs[i]
-	hs[i].position, hs[j].position = i+1, j+1
+	hs[i].hold.position, hs[j].hold.position = i+1, j+1
 }
 
 func (hs *holdHeap) Push(x any) {
 	h := x.(*hold)
-	*hs = append(*hs, h)
+	*hs = append(*hs, dueHold{hold: h})
 	h.position = len(*hs)
 }
 
 func (hs *holdHeap) Pop() any {
 	last := len(*hs) - 1
-	h := (*hs)[last]
-	(*hs)[last], *hs = nil, (*hs)[:last]
+	h := (*hs)[last].hold
+	(*hs)[last], *hs = dueHold{}, (*hs)[:last]
 	h.position = 0
 	return h
 }

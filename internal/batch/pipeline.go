@@ -37,14 +37,14 @@ func (s *Sender) send(to route, batch []*Request) {
 		return !r.redirected && !r.claimed.CompareAndSwap(false, true)
 	})
 	for len(batch) > 0 {
-		groups := s.group(batch)
+		groups, sent := s.group(batch), time.Now()
 		acks, waitErr := s.roundTrip(to, groups)
 		batch = nil
 		for _, g := range groups {
 			if s.amend(g) {
 				batch = append(batch, g.requests...)
 			} else if !s.follow(g.requests[0], g.cmd.Err()) {
-				deliver(g, acks, waitErr)
+				deliver(g, sent, acks, waitErr)
 			}
 		}
 	}
@@ -167,7 +167,7 @@ func (s *Sender) amend(g group) bool {
 	return true
 }
 
-func deliver(g group, acks int, waitErr error) {
+func deliver(g group, sent time.Time, acks int, waitErr error) {
 	reply, err := g.cmd.Result()
 	ran := raisedInScript(err)
 	if err == nil && waitErr != nil {
@@ -182,10 +182,10 @@ func deliver(g group, acks int, waitErr error) {
 		case err != nil:
 			r.fail(err, ran)
 		case len(g.requests) == 1:
-			r.Done(Result{Reply: reply, Acks: acks, Unseen: r.mayHaveRun})
+			r.Done(Result{Reply: reply, Sent: sent, Acks: acks, Unseen: r.mayHaveRun})
 		default:
 			own, _ := replies[i].(error)
-			r.Done(Result{Reply: replies[i], Acks: acks, Err: own})
+			r.Done(Result{Reply: replies[i], Sent: sent, Acks: acks, Err: own})
 		}
 	}
 }

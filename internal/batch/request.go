@@ -71,6 +71,7 @@ type Result struct {
 	Reply any // as go-redis decodes it
 	Acks  int // how many replicas acknowledged, if the Call asked
 	Err   error
+	Sent  time.Time // just before the request left its lane; set only with Reply
 
 	// Unseen is set if the script may have run without Reply showing it: it
 	// failed part of the way, or its reply was lost.
