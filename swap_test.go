@@ -29,19 +29,24 @@ func TestRevokingAgainNeverFreesAForeignLockWithoutExpiry(t *testing.T) {
 	})
 }
 
+// cancelResume cancels a Resume that has taken the key, and waits for its clean-up.
+func (s *site) cancelResume(ticket string, opts ...watchlock.Option) {
+	m, proxy := s.proxied(append(opts, watchlock.WithLabel(resumer))...)
+	trap := proxy.Hold(faultproxy.Reply, resumer)
+	ctx, cancel := context.WithCancel(s.ctx)
+	resuming := s.start(func() error { return m.Mutex(s.key).Resume(ctx, ticket) })
+	s.await("the ticket is in use", trap.Sprung)
+	cancel()
+	s.is(resuming.result(), context.Canceled)
+	trap.Release()
+	s.ok(m.Close())
+}
+
 func TestTicketStaysGoodAfterACancelledResume(t *testing.T) {
 	onEachServer(t, func(s *site) {
 		ticket, err := s.locked(s.mutex(watchlock.WithMinHold(never))).Detach(s.ctx)
 		s.ok(err)
-		m, proxy := s.proxied(watchlock.WithLabel(resumer))
-		trap := proxy.Hold(faultproxy.Reply, resumer)
-		ctx, cancel := context.WithCancel(s.ctx)
-		resuming := s.start(func() error { return m.Mutex(s.key).Resume(ctx, ticket) })
-		s.await("the ticket is in use", trap.Sprung)
-		cancel()
-		s.is(resuming.result(), context.Canceled)
-		trap.Release()
-		s.ok(m.Close())
+		s.cancelResume(ticket)
 
 		next := s.mutex()
 		s.ok(next.Resume(s.ctx, ticket))
@@ -54,15 +59,7 @@ func TestFailedResumeLeavesNoMinimumHoldOfItsOwn(t *testing.T) {
 	onEachServer(t, func(s *site) {
 		ticket, err := s.locked(s.mutex(watchlock.WithTTL(time.Minute))).Detach(s.ctx)
 		s.ok(err)
-		m, proxy := s.proxied(watchlock.WithLabel(resumer), watchlock.WithMinHold(never))
-		trap := proxy.Hold(faultproxy.Reply, resumer)
-		ctx, cancel := context.WithCancel(s.ctx)
-		resuming := s.start(func() error { return m.Mutex(s.key).Resume(ctx, ticket) })
-		s.await("the ticket is in use", trap.Sprung)
-		cancel()
-		s.is(resuming.result(), context.Canceled)
-		trap.Release()
-		s.ok(m.Close())
+		s.cancelResume(ticket, watchlock.WithMinHold(never))
 		left := s.redis.PTTL(s.ctx, s.key).Val()
 		s.assert(left > 0 && left < 2*time.Minute, "the key stays for %v", left)
 	})
