@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
 )
 
@@ -85,7 +86,7 @@ func (a *attempt) enter() error {
 // one key is lost while it waits for the next, or when Resumes collide.
 func (a *attempt) contend() error {
 	l := a.lock
-	for pause := (backoff{limit: l.poll}); ; {
+	for pause := (backoff.Backoff{Limit: l.poll}); ; {
 		if err := a.checkTicket(); err != nil {
 			return err
 		}
@@ -112,7 +113,7 @@ func (a *attempt) contend() error {
 		default:
 			return err
 		}
-		delay := pause.next()
+		delay := pause.Next()
 		if a.nextLapse > 0 {
 			delay = min(delay, a.nextLapse+time.Millisecond)
 		}

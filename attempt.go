@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
 )
 
@@ -76,7 +77,7 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 	}
 	var began time.Time
 	base := q.call
-	pause := backoff{limit: l.renewAgainAfter()}
+	pause := backoff.Backoff{Limit: l.renewAgainAfter()}
 	for first := true; ; first, q.fresh = false, false {
 		in := l.manager.inboxes.get(1)
 		r := newRound(len(h.claims), linger, in.deliver)
@@ -112,7 +113,7 @@ func (a *attempt) ask(h *hold, q question) (answer, error) {
 			return answer{}, outageError{fmt.Errorf("failing for %v: %w", time.Since(began).Round(time.Millisecond), got.err)}
 		}
 		a.lastErr = got.err
-		if got, err := a.await(nil, pause.next()); err != nil || got.outcome == done {
+		if got, err := a.await(nil, pause.Next()); err != nil || got.outcome == done {
 			return got, err
 		}
 	}

@@ -3,6 +3,7 @@ package watchlock
 import (
 	"time"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
 )
 
@@ -17,7 +18,7 @@ type cleanup struct {
 	server int
 	round  *round // who awaits the answer; nil once they have it
 	began  time.Time
-	pause  backoff
+	pause  backoff.Backoff
 
 	unseen    bool // an earlier release may have taken effect
 	overtaken bool // an acquire was in flight as the last release left
@@ -106,7 +107,7 @@ func (c *cleanup) repeat() {
 		closed = lease.lock.manager.life.Done()
 	}
 	select {
-	case <-time.After(c.pause.next()):
+	case <-time.After(c.pause.Next()):
 	case <-answered:
 	case <-closed:
 		c.closing = true

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
 )
 
@@ -138,7 +139,7 @@ func (h *hold) release(server int, r *round) {
 	needed := claim.known || claim.inFlight > 0
 	h.lease.mu.Unlock()
 
-	c := &cleanup{hold: h, server: server, round: r, began: time.Now(), pause: backoff{limit: time.Second}}
+	c := &cleanup{hold: h, server: server, round: r, began: time.Now(), pause: backoff.Backoff{Limit: time.Second}}
 	if !needed {
 		c.report(answer{outcome: refused})
 		return

@@ -8,6 +8,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
 )
 
@@ -22,16 +23,16 @@ const (
 // listen keeps one subscription open for as long as the Manager has waiters.
 func (wl *waitlist) listen() {
 	life := wl.manager.life
-	for pause := (backoff{limit: time.Second}); wl.keepListening(); {
+	for pause := (backoff.Backoff{Limit: time.Second}); wl.keepListening(); {
 		opened := time.Now()
 		err := wl.subscribe(life)
 		if err == nil {
 			continue
 		}
 		if time.Since(opened) > subscriptionSilence {
-			pause.last = 0
+			pause.Reset()
 		}
-		delay := pause.next()
+		delay := pause.Next()
 		if batch.Permanent(err) {
 			delay = resubscribeAfterRefusal
 		}

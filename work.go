@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/backoff"
 )
 
 var errNilFunc = errors.New("the function to run is nil")
@@ -57,18 +59,18 @@ func (mu *Mutex) Lead(ctx context.Context, fn func(context.Context) error) error
 	if fn == nil {
 		return l.wrap(errNilFunc)
 	}
-	for pause := (backoff{limit: l.poll}); ; {
+	for pause := (backoff.Backoff{Limit: l.poll}); ; {
 		lease, err := l.acquire(ctx, waiting)
 		if err == nil {
 			if interrupted, err := lease.run(ctx, fn); !interrupted || ctx.Err() != nil {
 				return err
 			}
-			pause.last = 0
+			pause.Reset()
 		} else if !errors.As(err, new(outageError)) && !errors.Is(err, ErrNotReplicated) {
 			return err
 		}
 		select {
-		case <-time.After(pause.next()):
+		case <-time.After(pause.Next()):
 		case <-ctx.Done():
 			return l.wrap(withLastFailure(contextError(ctx), err))
 		case <-l.manager.life.Done():
