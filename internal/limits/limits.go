@@ -1,0 +1,42 @@
+// Package limits holds the defaults and bounds that the library and the command share.
+package limits
+
+import "time"
+
+// The bounds on durations.
+const (
+	DefaultTTL  = 20 * time.Second
+	DefaultPoll = time.Second
+	MinTTL      = 10 * time.Millisecond
+	// MinDuration is the least poll interval, minimum hold and maximum hold.
+	MinDuration = time.Millisecond
+	// MaxDuration keeps sums of durations from overflowing.
+	MaxDuration = 10 * 365 * 24 * time.Hour
+	// CloseTimeout bounds a Manager's Close.
+	CloseTimeout = 8 * time.Second
+)
+
+// The bounds on sizes.
+const (
+	MaxLabelBytes = 256
+	MaxTokenBytes = 1024
+	// MaxSemaphoreSize keeps sums of permits exact in Lua's floating point.
+	MaxSemaphoreSize int64 = 1 << 50
+)
+
+// DefaultGrace returns the grace of a lock that names none.
+func DefaultGrace(ttl time.Duration) time.Duration { return ttl / 10 }
+
+// MaxGrace returns the longest grace that leaves a lease time to be renewed.
+func MaxGrace(ttl time.Duration) time.Duration { return ttl / 2 }
+
+// RequestTimeout bounds one request, and leaves time to send it again within the TTL.
+func RequestTimeout(ttl time.Duration) time.Duration {
+	return min(max(ttl/2, 500*time.Millisecond), 2*time.Second)
+}
+
+// CallTimeout bounds a call that does not wait for a holder. It covers a request
+// that times out and the one sent in its place.
+func CallTimeout(ttl time.Duration) time.Duration {
+	return min(max(ttl, 2*time.Second), 5*time.Second)
+}
