@@ -10,6 +10,8 @@ package scripts
 
 import _ "embed" // for go:embed
 
+//go:generate go run ./internal/flatten
+
 // Acquire takes a lock, or a place in its queue.
 //
 //go:embed acquire.lua

@@ -17,7 +17,6 @@ import (
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/internal/testredis"
-	"github.com/watchlock/watchlock/scripts"
 )
 
 // hour is the TTL of every lock here, so that none lapses or is renewed.
@@ -172,23 +171,6 @@ func TestCommandLineAndLibraryShareALock(t *testing.T) {
 	b.ok(mu.TryLock(b.ctx))
 	b.replies("acquire.lua job , shell "+hour, "0")
 	b.ok(mu.Unlock(b.ctx))
-}
-
-func TestCommonSectionsAreEqual(t *testing.T) {
-	common := func(source string) []string {
-		_, rest, begins := strings.Cut(source, "-- BEGIN COMMON")
-		section, _, ends := strings.Cut(rest, "-- END COMMON")
-		if !begins || !ends {
-			t.Fatal("a script has no common section")
-		}
-		return append(strings.Split(section, "\n"), "(the end)")
-	}
-	acquire, release := common(scripts.Acquire), common(scripts.Release)
-	for i := range min(len(acquire), len(release)) {
-		if acquire[i] != release[i] {
-			t.Fatalf("line %d of the section differs:\nacquire.lua: %s\nrelease.lua: %s", i+1, acquire[i], release[i])
-		}
-	}
 }
 
 // plainLock and plainUnlock speak the protocol of most other clients, on the key "job".
