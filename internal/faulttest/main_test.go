@@ -11,9 +11,9 @@ import (
 )
 
 var (
-	seed    = flag.Uint64("fault.seed", rand.Uint64N(1e9), "the `seed` of the faults and the workload")
-	long    = flag.Duration("fault.long", 0, "keep starting longer runs, each with the next seed, for this `duration`")
-	mutants = flag.Bool("fault.mutants", false, "check that the fault test fails on broken copies of the library")
+	seed   = flag.Uint64("fault.seed", rand.Uint64N(1e9), "the `seed` of the faults and the workload")
+	long   = flag.Duration("fault.long", 0, "keep starting longer runs, each with the next seed, for this `duration`")
+	mutate = flag.Bool("fault.mutants", false, "check that the fault test fails on broken copies of the library")
 )
 
 func TestMain(m *testing.M) {
