@@ -52,7 +52,7 @@ func (s *settings) inspectCall() *batch.Call {
 // readAnswer interprets the result of acquire.lua, extend.lua or release.lua.
 func readAnswer(call *batch.Call, result batch.Result) answer {
 	if result.Err != nil {
-		return answer{outcome: failed, err: result.Err, permanent: batch.Permanent(result.Err)}
+		return answer{outcome: failed, err: result.Err, permanent: batch.Permanent(result.Err) || batch.Full(result.Err)}
 	}
 	var reply [3]int64
 	if list, ok := result.Reply.([]any); ok {

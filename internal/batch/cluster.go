@@ -2,9 +2,13 @@ package batch
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/watchlock/watchlock/internal/backoff"
 )
 
 // Cluster is the part of a *redis.ClusterClient that finds its nodes.
@@ -33,10 +37,54 @@ func (s *Sender) routeToNodes(batch []*Request) {
 	}
 }
 
+// dropped reports whether node, which is closed, is a client that go-redis has
+// dropped. Those that it still names are closed only with the user's client.
+func (s *Sender) dropped(node redis.UniversalClient, key string) bool {
+	if node == nil {
+		return false
+	}
+	current, _ := s.cluster.MasterForKey(context.Background(), key)
+	return node != current
+}
+
+// Primaries returns a bounded client for each server that holds keys.
+func (s *Sender) Primaries(ctx context.Context, timeout time.Duration) ([]redis.UniversalClient, error) {
+	if s.cluster == nil {
+		return []redis.UniversalClient{Bounded(s.client, timeout)}, nil
+	}
+	var mu sync.Mutex
+	var nodes []redis.UniversalClient
+	err := s.cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
+		mu.Lock()
+		defer mu.Unlock()
+		nodes = append(nodes, node.WithTimeout(timeout))
+		return nil
+	})
+	return nodes, err
+}
+
+// Subscriber returns a bounded client to subscribe on. In a cluster that is the
+// primary of key, or any node if key is "". The caller must not close it.
+func (s *Sender) Subscriber(key string, timeout time.Duration) (redis.UniversalClient, error) {
+	if s.cluster == nil {
+		return Bounded(s.client, timeout), nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	if key == "" {
+		key = backoff.Random(time.Hour).String()
+	}
+	node, err := s.cluster.MasterForKey(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	return node.WithTimeout(timeout), nil
+}
+
 // follow reports whether it took r, to send it on to the node that err names.
 // A node's own client follows no redirection and never refreshes the map of slots.
 func (s *Sender) follow(r *Request, err error) bool {
-	if err == nil || s.cluster == nil || fromServer(err) && Permanent(err) {
+	if err == nil || s.cluster == nil || classify(err) == permanent {
 		return false
 	}
 	s.cluster.ReloadState(context.Background()) // does not wait

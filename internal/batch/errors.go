@@ -1,9 +1,10 @@
 package batch
 
 import (
+	"crypto/tls"
 	"errors"
 	"net"
-	"slices"
+	"regexp"
 	"strings"
 
 	"github.com/redis/go-redis/v9"
@@ -12,45 +13,116 @@ import (
 // ErrNoAnswer reports that the server did not answer in time.
 var ErrNoAnswer = errors.New("no answer from Redis")
 
-// passing lists the replies of a server that will serve again by itself, or
-// that another will soon replace.
-var passing = []string{
-	"LOADING ", "BUSY ", "READONLY ", "MASTERDOWN ", "NOREPLICAS ", "UNBLOCKED ",
-	"CLUSTERDOWN ", "TRYAGAIN ", "MOVED ", "ASK ",
-	"max number of clients", "non local key", "cluster is down",
-	"WAIT cannot be used with replica", // a demoted primary, after a script that wrote nothing
+// errNodeDropped stands for the redis.ErrClosed of a cluster node's client,
+// while the user's own client is open.
+var errNodeDropped = errors.New("the client of a cluster node was closed")
+
+// A class says what an error reply means for the request and for the next try.
+type class int
+
+const (
+	// unknown replies pass. They may come from a proxy that gave up waiting, so
+	// the script may have run, and may yet run.
+	unknown class = iota
+	// transient replies pass. The script did not start, or has stopped.
+	transient
+	// writeRefused replies pass. They stop a script at its first write.
+	writeRefused
+	// permanent replies would only come again. The script did not start, or has stopped.
+	permanent
+)
+
+// replyClasses sorts error replies by how their cause begins.
+var replyClasses = [...][]string{
+	transient: {
+		"LOADING ", "BUSY ", "MASTERDOWN ", "OOM ", "NOSCRIPT ", "max number of clients", "Script killed",
+		// A cluster, or a Valkey replica, that sends us elsewhere.
+		"MOVED ", "ASK ", "REDIRECT ", "TRYAGAIN ", "CLUSTERDOWN ",
+		"Script attempted to access a non local key", "Lua script attempted to access a non local key",
+		"Script attempted to execute a write command while the cluster is down",
+		"Lua script attempted to execute a write command while the cluster is down",
+		"Script attempted to access a key while the cluster is down",
+		"Lua script attempted to access a key while the cluster is down",
+		// WAIT on a primary that was demoted.
+		"UNBLOCKED ", "WAIT cannot be used with replica",
+		// Envoy.
+		"no upstream host",
+	},
+	writeRefused: {"READONLY ", "MISCONF ", "NOREPLICAS "},
+	permanent: {
+		// Passwords and ACLs.
+		"NOAUTH ", "WRONGPASS ", "NOPERM ", "DENIED ", "invalid password", "AUTH ", "Client sent AUTH",
+		"ACL failure in script", "The user executing the script",
+		// The wrong kind of server or database.
+		"unknown command", "unknown subcommand", "Unknown subcommand", "Unknown Redis command", "Unknown command",
+		"unsupported command", "NOPROTO ", "DB index is out of range", "invalid DB index", "SELECT is not allowed",
+		"This instance has cluster support disabled",
+		// A bad key or argument.
+		"WRONGTYPE ", "WRONGSIZE ", "usage", "CROSSSLOT ", "Script attempted to access keys that do not hash",
+		"wrong number of arguments", "Wrong number of args", "syntax error", "invalid expire time", "value is not",
+		"Protocol error", "invalid request",
+		// A fault in the Lua.
+		"user_script:", "Error compiling script", "Lua redis", "Command arguments must be",
+	},
+}
+
+// wrapping is what comes before the cause in a reply. Redis 6.2 puts the most
+// there, around the errors that a script meets.
+var wrapping = regexp.MustCompile(`^(ERR )?(Error running script \(call to \w+\): (@\w+: ?\d+: )+-?(ERR )?)?`)
+
+// reply returns the text of the error reply in err, or "" if there is none.
+func reply(err error) string {
+	if reply, ok := errors.AsType[redis.Error](err); ok {
+		return reply.Error()
+	}
+	return ""
+}
+
+// replied reports whether err is a reply whose cause begins with prefix. The
+// rest is never searched, because it may quote the user's key.
+func replied(err error, prefix string) bool { return strings.HasPrefix(cause(err), prefix) }
+
+func cause(err error) string {
+	text := reply(err)
+	return text[len(wrapping.FindString(text)):]
+}
+
+func classify(err error) class {
+	cause := cause(err)
+	for c, prefixes := range replyClasses {
+		for _, prefix := range prefixes {
+			if strings.HasPrefix(cause, prefix) {
+				return class(c)
+			}
+		}
+	}
+	return unknown
 }
 
 // Permanent reports whether trying again would only meet err again, as with a
-// wrong password, an ACL refusal or a server out of memory.
+// wrong password, an ACL refusal or a closed client. Any other error may pass.
 func Permanent(err error) bool {
-	if errors.Is(err, redis.ErrClosed) {
-		return true
-	}
-	return fromServer(err) && !slices.ContainsFunc(passing, func(reply string) bool {
-		// Redis 6.2 wraps the errors that a script meets in text of its own.
-		return redis.HasErrorPrefix(err, reply) || raisedInScript(err) && strings.Contains(err.Error(), reply)
-	})
+	return errors.Is(err, redis.ErrClosed) || classify(err) == permanent
 }
 
-func fromServer(err error) bool {
-	_, ok := errors.AsType[redis.Error](err)
-	return ok
+// Full reports whether err says that the server is at its memory limit. That
+// passes, but not as soon as most errors do.
+func Full(err error) bool { return replied(err, "OOM ") }
+
+// stoppedPartWay reports whether a script met err after it may have written.
+func stoppedPartWay(err error) bool {
+	return strings.Contains(reply(err), "user_script") && classify(err) != writeRefused
 }
 
-// raisedInScript reports whether a script began to run before it met err.
-func raisedInScript(err error) bool {
-	return fromServer(err) && strings.Contains(err.Error(), "user_script")
-}
+// unanswered reports whether a request that failed with err may have run, or may yet.
+func unanswered(err error) bool { return err != nil && !neverLeft(err) && classify(err) == unknown }
 
-// unanswered reports whether a request that failed with err may have left.
-func unanswered(err error) bool {
-	if err == nil || fromServer(err) {
-		return false
-	}
-	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
-		return false
-	}
-	return !errors.Is(err, redis.ErrClosed) && !errors.Is(err, redis.ErrPoolTimeout) &&
-		!errors.Is(err, redis.ErrPoolExhausted)
+// neverLeft reports whether err came before there was a connection to write to.
+func neverLeft(err error) bool {
+	op, _ := errors.AsType[*net.OpError](err)
+	_, badCertificate := errors.AsType[*tls.CertificateVerificationError](err)
+	return op != nil && op.Op == "dial" || badCertificate ||
+		errors.Is(err, redis.ErrClosed) || errors.Is(err, errNodeDropped) ||
+		errors.Is(err, redis.ErrPoolTimeout) || errors.Is(err, redis.ErrPoolExhausted) ||
+		strings.HasPrefix(err.Error(), "redis: all sentinels") // go-redis gives this error no type
 }

@@ -102,6 +102,9 @@ func (s *Sender) roundTrip(to route, groups []group) (acks int, waitErr error) {
 
 	_, err := pipe.Exec(ctx)
 	for _, g := range groups {
+		if errors.Is(g.cmd.Err(), redis.ErrClosed) && s.dropped(to.client, g.requests[0].Keys[0]) {
+			g.cmd.SetErr(errNodeDropped)
+		}
 		if g.cmd.Val() == nil && g.cmd.Err() == nil { // a hook of the caller's ended the pipeline
 			g.cmd.SetErr(errors.Join(ErrNoAnswer, err))
 		}
@@ -144,22 +147,22 @@ func command(ctx context.Context, requests []*Request) *redis.Cmd {
 func (s *Sender) amend(g group) bool {
 	err, first := g.cmd.Err(), g.requests[0]
 	switch {
-	case err == nil || !fromServer(err):
+	case err == nil:
 		return false
-	case redis.HasErrorPrefix(err, "NOSCRIPT") && !first.withSource:
+	case replied(err, "NOSCRIPT ") && !first.withSource:
 		for _, r := range g.requests {
 			r.withSource = true
 		}
-	case redis.IsTryAgainError(err) && first.FirstKeyOK && len(first.Keys) > 1:
+	case replied(err, "TRYAGAIN ") && first.FirstKeyOK && len(first.Keys) > 1:
 		for _, r := range g.requests {
-			r.Keys = r.Keys[:1]
+			r.Keys, r.partial = r.Keys[:1], true
 		}
-	case len(g.requests) > 1 && Permanent(err): // one key must not fail its neighbours
-		if redis.HasErrorPrefix(err, "CROSSSLOT") {
+	case len(g.requests) > 1 && (classify(err) == permanent || Full(err)): // one key must not fail its neighbours
+		if replied(err, "CROSSSLOT ") {
 			s.merge.Store(false)
 		}
 		for _, r := range g.requests {
-			r.unmerged, r.mayHaveRun = true, raisedInScript(err)
+			r.unmerged, r.mayHaveRun = true, r.mayHaveRun || stoppedPartWay(err)
 		}
 	default:
 		return false
@@ -169,7 +172,7 @@ func (s *Sender) amend(g group) bool {
 
 func deliver(g group, sent time.Time, acks int, waitErr error) {
 	reply, err := g.cmd.Result()
-	ran := raisedInScript(err)
+	ran := stoppedPartWay(err)
 	if err == nil && waitErr != nil {
 		err, ran = waitErr, true
 	}
@@ -182,10 +185,10 @@ func deliver(g group, sent time.Time, acks int, waitErr error) {
 		case err != nil:
 			r.fail(err, ran)
 		case len(g.requests) == 1:
-			r.Done(Result{Reply: reply, Sent: sent, Acks: acks, Unseen: r.mayHaveRun})
+			r.Done(Result{Reply: reply, Sent: sent, Acks: acks, Unseen: r.mayHaveRun, Partial: r.partial})
 		default:
 			own, _ := replies[i].(error)
-			r.Done(Result{Reply: replies[i], Sent: sent, Acks: acks, Err: own})
+			r.Done(Result{Reply: replies[i], Sent: sent, Acks: acks, Err: own, Unseen: r.mayHaveRun, Partial: r.partial})
 		}
 	}
 }
@@ -196,5 +199,5 @@ func (r *Request) fail(err error, ran bool) {
 		// The deadline was ours, and must not pass for that of the caller's context.
 		err = fmt.Errorf("%w: %s", ErrNoAnswer, err.Error())
 	}
-	r.Done(Result{Err: err, Unseen: ran || lost || r.mayHaveRun, Unanswered: lost})
+	r.Done(Result{Err: err, Unseen: ran || lost || r.mayHaveRun, Unanswered: lost, Partial: r.partial})
 }

@@ -56,6 +56,7 @@ type Request struct {
 	withSource bool // the server lacks the script
 	unmerged   bool // it shared a call that failed
 	mayHaveRun bool // part of that call may have taken effect
+	partial    bool // it has lost all keys but the first
 	redirected bool // a cluster node has passed it on
 	asking     bool // to a node that is importing its slot
 }
@@ -78,4 +79,6 @@ type Result struct {
 	Unseen bool
 	// Unanswered is set if the request may still be on its way to the server.
 	Unanswered bool
+	// Partial is set if the script was given the first key alone, as FirstKeyOK allows.
+	Partial bool
 }
