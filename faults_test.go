@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -16,240 +17,257 @@ import (
 	"github.com/watchlock/watchlock/internal/keyname"
 )
 
-func TestHolderIsToldBeforeARivalEntersWhenTrafficIsDropped(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied(watchlock.WithTTL(ttl), watchlock.WithGrace(ttl/2))
-		mu := s.locked(m.Mutex(s.key))
-		proxy.Blackhole(true)
-		s.locked(s.mutex(patient...))
-		s.is(context.Cause(mu.Lease().Context()), watchlock.ErrLost)
-		s.is(mu.Unlock(s.ctx), watchlock.ErrLost)
-	})
-}
-
 func TestAcquireWhoseReplyIsLostSucceeds(t *testing.T) {
-	onEachServer(t, func(s *site) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
 		tokens := 0
-		m, proxy := s.proxied(watchlock.WithTokenFunc(func() string { tokens++; return fmt.Sprint(tokens) }))
-		mu := m.Mutex(s.key)
-		lost := proxy.Lose(faultproxy.Reply, acquireCall)
-		s.ok(mu.TryLock(s.ctx))
-		s.await("a reply was lost", lost.Sprung)
-		s.assert(s.redis.Get(s.ctx, s.key).Val() == "1", "the key does not hold the first token")
-		s.ok(mu.Unlock(s.ctx))
+		m, proxy := f.newProxiedManager(watchlock.WithTokenFunc(func() string { tokens++; return fmt.Sprint(tokens) }))
+		mu := m.Mutex(f.key)
+		lost := proxy.Lose(faultproxy.Reply, acquireSHA)
+		f.requireNoError(mu.TryLock(f.ctx))
+		f.await("a reply was lost", lost.Sprung)
+		f.require(f.redis.Get(f.ctx, f.key).Val() == "1", "the key does not hold the first token")
+		f.requireNoError(mu.Unlock(f.ctx))
 	})
 }
 
 func TestReleaseWhoseReplyIsLostSucceeds(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied()
-		mu, next := s.locked(m.Mutex(s.key)), s.mutex()
-		waiting := s.startLock(next)
-		s.queued(s.key, 1)
-		lost := proxy.Lose(faultproxy.Reply, releaseCall)
-		s.ok(mu.Unlock(s.ctx))
-		s.await("a reply was lost", lost.Sprung)
-		s.ok(waiting.result())
-		s.ok(next.Unlock(s.ctx))
-	})
-}
-
-func TestDetachAndResumeSurviveLostReplies(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied()
-		mu := s.locked(m.Mutex(s.key))
-		proxy.Lose(faultproxy.Reply, acquireCall)
-		ticket, err := mu.Detach(s.ctx)
-		s.ok(err)
-		lost := proxy.Lose(faultproxy.Reply, resumer)
-		mu = m.Mutex(s.key, watchlock.WithLabel(resumer))
-		s.ok(mu.Resume(s.ctx, ticket))
-		s.await("a reply was lost", lost.Sprung)
-		s.ok(mu.Unlock(s.ctx))
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager()
+		mu, next := f.mustLock(m.Mutex(f.key)), f.newMutex()
+		waiting := f.startLock(next)
+		f.awaitWaiters(f.key, 1)
+		lost := proxy.Lose(faultproxy.Reply, releaseSHA)
+		f.requireNoError(mu.Unlock(f.ctx))
+		f.await("a reply was lost", lost.Sprung)
+		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(next.Unlock(f.ctx))
 	})
 }
 
 func TestLockCancelledInFlightReturnsAtOnceAndLeavesNothing(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied(patient...)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager(withoutPolling...)
 		for _, stuck := range []faultproxy.Target{faultproxy.Request, faultproxy.Reply} {
-			trap := proxy.Hold(stuck, acquireCall)
-			ctx, cancel := context.WithCancel(s.ctx)
-			locking := s.start(func() error { return m.Mutex(s.key).Lock(ctx) })
-			s.await("the acquire is in flight", trap.Sprung)
+			trap := proxy.Hold(stuck, acquireSHA)
+			ctx, cancel := context.WithCancel(f.ctx)
+			locking := f.startCall(func() error { return m.Mutex(f.key).Lock(ctx) })
+			f.await("the acquire is in flight", trap.Sprung)
 			cancel()
-			s.is(locking.result(), context.Canceled)
+			f.requireErrorIs(locking.awaitResult(), context.Canceled)
 			time.Sleep(100 * time.Millisecond) // for a first release to overtake it
 			trap.Release()
 			time.Sleep(100 * time.Millisecond) // for the acquire to land
-			s.noKeysLeft()
+			f.awaitNoKeys()
 		}
 	})
 }
 
 func TestAcquireThatLandsAfterItsTimeoutIsStillCleanedUp(t *testing.T) {
-	s := onRedis(t)
-	m, proxy := s.proxied(watchlock.WithTTL(never), watchlock.WithFencing())
-	late := proxy.Hold(faultproxy.Request, acquireCall)
-	mu := s.locked(m.Mutex(s.key)) // by a second request
-	s.ok(mu.Unlock(s.ctx))
-	fence := s.redis.Get(s.ctx, keyname.Fence(s.key)).Val()
-	late.Release()
-	s.eventually("the first request lands", func() bool { return s.redis.Get(s.ctx, keyname.Fence(s.key)).Val() != fence })
-	s.eventually("its key is released", func() bool { return s.redis.Exists(s.ctx, s.key).Val() == 0 })
-}
-
-func TestLockSurvivesRefusedConnections(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		const ttl = 3 * ttl
-		m, proxy := s.proxied(watchlock.WithTTL(ttl))
-		mu := s.locked(m.Mutex(s.key))
-		time.Sleep(ttl / 10)
-		proxy.Refuse(true)
-		time.Sleep(ttl * 4 / 10)
-		proxy.Refuse(false)
-		s.renewed(mu.Lease())
-		s.ok(mu.Unlock(s.ctx))
-	})
-}
-
-func TestStuckConnectionHoldsUpNeitherRenewalNorOtherLocks(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied(watchlock.WithTTL(2 * ttl))
-		stuck := proxy.Hold(faultproxy.Request, extendCall)
-		lease := s.locked(m.Mutex(s.key)).Lease()
-		s.await("a renewal is stuck", stuck.Sprung)
-		s.renewed(lease)
-
-		// The order shows that the last did not wait for the others to time out.
-		var blocked []*call
-		for i := range 3 {
-			key := fmt.Sprint("stuck-", i)
-			trap := proxy.Hold(faultproxy.Request, key)
-			blocked = append(blocked, s.startLock(m.Mutex(key)))
-			s.await("an acquire is stuck", trap.Sprung)
-		}
-		s.locked(m.Mutex("unaffected"))
-		blocked[0].blocked()
+	onRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour), watchlock.WithFencing())
+		late := proxy.Hold(faultproxy.Request, acquireSHA)
+		mu := f.mustLock(m.Mutex(f.key)) // by a second request
+		f.requireNoError(mu.Unlock(f.ctx))
+		fence := f.redis.Get(f.ctx, keyname.Fence(f.key)).Val()
+		late.Release()
+		f.eventually("the first request lands", func() bool { return f.redis.Get(f.ctx, keyname.Fence(f.key)).Val() != fence })
+		f.eventually("its key is released", func() bool { return f.redis.Exists(f.ctx, f.key).Val() == 0 })
 	})
 }
 
 func TestLockRidesOutAnOutageForOneTTL(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied()
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager()
 		proxy.Refuse(true)
-		s.is(m.Mutex(s.key).TryLock(s.ctx), syscall.ECONNREFUSED)
+		f.requireErrorIs(m.Mutex(f.key).TryLock(f.ctx), syscall.ECONNREFUSED)
 		began := time.Now()
-		err := m.Mutex(s.key, watchlock.WithTTL(ttl)).Lock(s.ctx)
-		s.is(err, syscall.ECONNREFUSED)
-		s.assert(time.Since(began) >= ttl && !errors.Is(err, context.DeadlineExceeded), "after %v: %v", time.Since(began), err)
+		err := m.Mutex(f.key, watchlock.WithTTL(shortTTL)).Lock(f.ctx)
+		f.requireErrorIs(err, syscall.ECONNREFUSED)
+		f.require(time.Since(began) >= shortTTL && !errors.Is(err, context.DeadlineExceeded), "after %v: %v", time.Since(began), err)
 
-		waiting := s.startLock(m.Mutex(s.key))
-		time.Sleep(ttl)
+		waiting := f.startLock(m.Mutex(f.key))
+		time.Sleep(shortTTL)
 		proxy.Refuse(false)
-		s.ok(waiting.result())
+		f.requireNoError(waiting.awaitResult())
 	})
 }
 
 func TestUnlockReturnsWhenRedisIsSilentAndReleasesLater(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied(patient...)
-		mu := s.locked(m.Mutex(s.key))
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager(withoutPolling...)
+		mu := f.mustLock(m.Mutex(f.key))
 		proxy.Blackhole(true)
-		s.says(mu.Unlock(s.ctx), "no answer")
-		s.is(mu.Unlock(s.ctx), watchlock.ErrNotHeld)
+		f.requireErrorContains(mu.Unlock(f.ctx), "no answer")
+		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrNotHeld)
 		proxy.Blackhole(false)
-		s.noKeysLeft()
+		f.awaitNoKeys()
 	})
 }
 
 func TestWaitsAreBoundedEvenIfTheClientHasNoTimeouts(t *testing.T) {
-	s := onRedis(t)
-	proxy := faultproxy.Start(t, s.addr)
-	client := redis.NewClient(&redis.Options{Addr: proxy.Addr(), ReadTimeout: -1, WriteTimeout: -1})
-	defer client.Close()
-	m := watchlock.New(client, watchlock.WithTTL(ttl/2))
-	s.ok(client.Ping(s.ctx).Err())
-	proxy.Blackhole(true)
-	s.assert(m.Mutex(s.key).Lock(s.ctx) != nil, "locked through a black hole")
-	s.ok(m.Close())
-	s.assert(client.Options().ReadTimeout == 0, "the client was reconfigured")
+	onRedis(t, func(f *fixture) {
+		proxy := faultproxy.Start(t, f.servers[0].addr)
+		client := redis.NewClient(&redis.Options{Addr: proxy.Addr(), ReadTimeout: -1, WriteTimeout: -1})
+		defer client.Close()
+		m := watchlock.New(client, watchlock.WithTTL(shortTTL/2))
+		f.requireNoError(client.Ping(f.ctx).Err())
+		proxy.Blackhole(true)
+		f.require(m.Mutex(f.key).Lock(f.ctx) != nil, "locked through a black hole")
+		f.requireNoError(m.Close())
+		f.require(client.Options().ReadTimeout == 0, "the client was reconfigured")
+	})
 }
 
 func TestErrorsThatWillNotPassReturnAtOnce(t *testing.T) {
-	s := onRedis(t)
-	s.ok(s.redis.Do(s.ctx, "acl", "setuser", "limited", "on", ">secret", "~elsewhere:*", "+@all").Err())
-	for want, password := range map[string]string{"WRONGPASS": "wrong", "NOPERM": "secret"} {
-		client := redis.NewClient(&redis.Options{Addr: s.addr, Username: "limited", Password: password})
-		m := watchlock.New(client, patient...) // so only an immediate return ends Lock
-		s.says(m.Mutex(s.key).Lock(s.ctx), want)
-		s.says(m.Mutex(s.key).Lead(s.ctx, func(context.Context) error { return nil }), want)
-		s.ok(client.Close())
-		s.is(m.Mutex(s.key).Lock(s.ctx), redis.ErrClosed)
-		s.ok(m.Close())
-	}
-}
-
-func TestEverythingWorksAfterScriptFlush(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		mu := s.mutex(watchlock.WithTTL(ttl))
-		for range 2 {
-			s.locked(mu)
-			s.ok(s.redis.ScriptFlush(s.ctx).Err())
-			s.renewed(mu.Lease())
-			s.ok(s.redis.ScriptFlush(s.ctx).Err())
-			s.ok(mu.Unlock(s.ctx))
+	onRedis(t, func(f *fixture) {
+		f.requireNoError(f.redis.Do(f.ctx, "acl", "setuser", "limited", "on", ">secret", "~elsewhere:*", "+@all").Err())
+		for want, password := range map[string]string{"WRONGPASS": "wrong", "NOPERM": "secret"} {
+			client := redis.NewClient(&redis.Options{Addr: f.servers[0].addr, Username: "limited", Password: password})
+			m := watchlock.New(client, withoutPolling...) // so only an immediate return ends Lock
+			f.requireErrorContains(m.Mutex(f.key).Lock(f.ctx), want)
+			f.requireErrorContains(m.Mutex(f.key).Lead(f.ctx, func(context.Context) error { return nil }), want)
+			f.requireNoError(client.Close())
+			f.requireErrorIs(m.Mutex(f.key).Lock(f.ctx), redis.ErrClosed)
+			f.requireNoError(m.Close())
 		}
 	})
 }
 
-func TestBlockingCommandsCannotStarveRenewal(t *testing.T) {
-	s := onRedis(t)
-	client := redis.NewClient(&redis.Options{Addr: s.addr, PoolSize: 1})
-	defer client.Close()
-	m := watchlock.New(client, watchlock.WithTTL(ttl))
-	defer m.Close()
-	popping := s.start(func() error { return client.BLPop(s.ctx, 0, "list").Err() })
-	s.eventually("the pool is full", func() bool {
-		return s.redis.(*redis.Client).InfoMap(s.ctx, "clients").Item("Clients", "blocked_clients") == "1"
+func TestEverythingWorksAfterScriptFlush(t *testing.T) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		mu := f.newMutex(watchlock.WithTTL(shortTTL))
+		for range 2 {
+			f.mustLock(mu)
+			f.requireNoError(f.redis.ScriptFlush(f.ctx).Err())
+			f.awaitRenewal(mu.Lease())
+			f.requireNoError(f.redis.ScriptFlush(f.ctx).Err())
+			f.requireNoError(mu.Unlock(f.ctx))
+		}
 	})
-	s.renewed(s.locked(m.Mutex(s.key)).Lease())
-	s.ok(s.redis.RPush(s.ctx, "list", "item").Err())
-	s.ok(popping.result())
 }
 
 func TestConcurrentCallsShareScriptCallsAndOneBadKeyFailsAlone(t *testing.T) {
-	s := onRedis(t)
-	const locks = 200
-	s.ok(s.redis.Set(s.ctx, keyname.Queue("bad"), "not a queue", 0).Err())
-	m, proxy := s.proxied(watchlock.WithTTL(3 * ttl))
-	proxy.Delay(20 * time.Millisecond)
-	leases := make([]*watchlock.Lease, locks)
-	var group errgroup.Group
-	var bad error
-	for i := range locks {
-		group.Go(func() error {
-			if i == locks/2 {
-				bad = m.Mutex("bad").Lock(s.ctx)
-			}
-			return nil
-		})
-		group.Go(func() error {
-			mu := m.Mutex(fmt.Sprint("good:", i))
-			defer func() { leases[i] = mu.Lease() }()
-			return mu.Lock(s.ctx)
-		})
-	}
-	s.ok(group.Wait())
-	s.says(bad, "WRONGTYPE")
+	onRedis(t, func(f *fixture) {
+		const locks = 200
+		f.requireNoError(f.redis.Set(f.ctx, keyname.Queue("bad"), "not a queue", 0).Err())
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(3 * shortTTL))
+		proxy.Delay(20 * time.Millisecond)
+		leases := make([]*watchlock.Lease, locks)
+		var group errgroup.Group
+		var bad error
+		for i := range locks {
+			group.Go(func() error {
+				if i == locks/2 {
+					bad = m.Mutex("bad").Lock(f.ctx)
+				}
+				return nil
+			})
+			group.Go(func() error {
+				mu := m.Mutex(fmt.Sprint("good:", i))
+				defer func() { leases[i] = mu.Lease() }()
+				return mu.Lock(f.ctx)
+			})
+		}
+		f.requireNoError(group.Wait())
+		f.requireErrorContains(bad, "WRONGTYPE")
 
-	renewals := proxy.Counter(extendCall)
-	s.renewed(leases[0])
-	s.assert(renewals() < locks/4, "%d script calls renewed %d locks", renewals(), locks)
-	releases := proxy.Counter(releaseCall)
-	for _, lease := range leases {
-		group.Go(func() error { return lease.Release(s.ctx) })
+		renewals := proxy.Counter(extendSHA)
+		f.awaitRenewal(leases[0])
+		f.require(renewals() < locks/4, "%d script calls renewed %d locks", renewals(), locks)
+		releases := proxy.Counter(releaseSHA)
+		for _, lease := range leases {
+			group.Go(func() error { return lease.Release(f.ctx) })
+		}
+		f.requireNoError(group.Wait())
+		f.require(releases() < locks/4, "%d script calls released %d locks", releases(), locks)
+	})
+}
+
+// validFor makes a lease last for d, on a key that stays until it is released.
+// Its requests are given far longer than a short d to be answered in.
+func validFor(d time.Duration) []watchlock.Option {
+	return []watchlock.Option{watchlock.WithTTL(time.Hour), watchlock.WithGrace(time.Hour - d), watchlock.WithoutRenewal()}
+}
+
+func TestAcquireAnsweredAfterItsValidityIsNotALock(t *testing.T) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		const validity = 100 * time.Millisecond
+		m, proxy := f.newProxiedManager(validFor(validity)...)
+		mu := m.Mutex(f.key)
+		granted := proxy.Hold(faultproxy.Reply, acquireSHA)
+		trying := f.startCall(func() error { return mu.TryLock(f.ctx) })
+		f.await("the key is granted", granted.Sprung)
+		f.requireNoError(f.redis.Set(f.ctx, f.key, "rival", time.Hour).Err()) // as if it had expired, and been taken
+		time.Sleep(validity)
+		granted.Release()
+
+		f.requireErrorIs(trying.awaitResult(), watchlock.ErrLocked)
+		f.requireErrorIs(context.Cause(mu.Lease().Context()), watchlock.ErrNotHeld)
+		f.requireNoError(m.Close()) // so the rollback has finished
+		f.require(f.redis.Get(f.ctx, f.key).Val() == "rival", "the rival's key was touched")
+	})
+}
+
+func TestLockAnsweredAfterItsValidityAsksAgain(t *testing.T) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		const validity = 300 * time.Millisecond
+		m, proxy := f.newProxiedManager(validFor(validity)...)
+		mu := m.Mutex(f.key)
+		asked := proxy.Counter(acquireSHA)
+		granted := proxy.Hold(faultproxy.Reply, acquireSHA)
+		locking := f.startLock(mu)
+		f.await("the key is granted", granted.Sprung)
+		time.Sleep(validity)
+		granted.Release()
+
+		f.requireNoError(locking.awaitResult())
+		f.require(asked() > 1, "the late answer was taken for a lock")
+		f.require(f.redis.Get(f.ctx, f.key).Val() == mu.Lease().Token(), "the key does not hold the lease's token")
+	})
+}
+
+func TestAcquireThatIsAlwaysAnsweredLateSaysSoAndLeavesNothing(t *testing.T) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		const validity = 20 * time.Millisecond
+		m, proxy := f.newProxiedManager(validFor(validity)...)
+		proxy.Delay(validity)
+		f.requireErrorContains(m.Mutex(f.key).TryDo(f.ctx, f.mustNotRun), "too late")
+		f.awaitNoKeys()
+	})
+}
+
+func TestUnlockReturnsWhileAHookOfTheClientBlocks(t *testing.T) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m, hook := f.newManagerWithBlockingHook(releaseSHA)
+		defer close(hook.open)
+		mu := f.mustLock(m.Mutex(f.key, watchlock.WithTTL(shortTTL)))
+		time.Sleep(50 * time.Millisecond) // so that the release travels alone
+		f.requireErrorContains(f.startCall(func() error { return mu.Unlock(f.ctx) }).awaitResult(), "no answer")
+	})
+}
+
+// A blockingHook holds up the pipelines that call one script, until open is closed.
+type blockingHook struct {
+	script  string
+	blocked atomic.Int32
+	open    chan struct{}
+}
+
+func (f *fixture) newManagerWithBlockingHook(script string) (*watchlock.Manager, *blockingHook) {
+	client, hook := f.newClients()[0], &blockingHook{script: script, open: make(chan struct{})}
+	client.AddHook(hook)
+	return f.closeAtEnd(watchlock.New(client)), hook
+}
+
+func (*blockingHook) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (*blockingHook) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+
+func (h *blockingHook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if args := cmds[0].Args(); len(args) > 1 && args[1] == h.script {
+			h.blocked.Add(1)
+			<-h.open
+		}
+		return next(ctx, cmds)
 	}
-	s.ok(group.Wait())
-	s.assert(releases() < locks/4, "%d script calls released %d locks", releases(), locks)
 }

@@ -11,15 +11,16 @@ import (
 	"testing"
 	"time"
 
+	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
 )
 
-// offline returns a site whose clients fail the test if they try to connect.
-func offline(t *testing.T) *site {
+// newOfflineFixture returns a fixture whose clients fail the test if they try to connect.
+func newOfflineFixture(t *testing.T) *fixture {
 	t.Parallel()
-	return newSite(t, deployment{connect: func() []redis.UniversalClient {
+	return newFixture(t, deployment{connect: func() []redis.UniversalClient {
 		return []redis.UniversalClient{offlineClient(t, 1)}
 	}})
 }
@@ -50,45 +51,38 @@ func offlineQuorum(t *testing.T) []redis.UniversalClient {
 // outcomes holds the errors of calls, by the name of the method.
 type outcomes map[string]error
 
-func errorOf[T any](_ T, err error) error { return err }
-
-func (s *site) mustNotRun(context.Context) error {
-	s.Error("the work ran")
-	return nil
-}
-
-func (s *site) mutexCalls(ctx context.Context, mu *watchlock.Mutex) outcomes {
+func (f *fixture) mutexCalls(ctx context.Context, mu *watchlock.Mutex) outcomes {
 	return outcomes{
 		"Lock":    mu.Lock(ctx),
 		"TryLock": mu.TryLock(ctx),
-		"Do":      mu.Do(ctx, s.mustNotRun),
-		"TryDo":   mu.TryDo(ctx, s.mustNotRun),
-		"Lead":    mu.Lead(ctx, s.mustNotRun),
+		"Do":      mu.Do(ctx, f.mustNotRun),
+		"TryDo":   mu.TryDo(ctx, f.mustNotRun),
+		"Lead":    mu.Lead(ctx, f.mustNotRun),
 	}
 }
 
-func (s *site) readerCalls(ctx context.Context, rw *watchlock.RWMutex) outcomes {
+func (f *fixture) readerCalls(ctx context.Context, rw *watchlock.RWMutex) outcomes {
 	return outcomes{
 		"RLock":    errorOf(rw.RLock(ctx)),
 		"TryRLock": errorOf(rw.TryRLock(ctx)),
-		"RDo":      rw.RDo(ctx, s.mustNotRun),
+		"RDo":      rw.RDo(ctx, f.mustNotRun),
 	}
 }
 
-func (s *site) semaphoreCalls(ctx context.Context, sem *watchlock.Semaphore, n int) outcomes {
+func (f *fixture) semaphoreCalls(ctx context.Context, sem *watchlock.Semaphore, n int) outcomes {
 	return outcomes{
 		"Acquire":      errorOf(sem.Acquire(ctx, n)),
 		"TryAcquire":   errorOf(sem.TryAcquire(ctx, n)),
-		"Semaphore.Do": sem.Do(ctx, n, s.mustNotRun),
+		"Semaphore.Do": sem.Do(ctx, n, f.mustNotRun),
 	}
 }
 
 // acquireCalls asks for every kind of lock in every way.
-func (s *site) acquireCalls(ctx context.Context, m *watchlock.Manager, key string, opts ...watchlock.Option) outcomes {
-	all := s.mutexCalls(ctx, m.Mutex(key, opts...))
+func (f *fixture) acquireCalls(ctx context.Context, m *watchlock.Manager, key string, opts ...watchlock.Option) outcomes {
+	all := f.mutexCalls(ctx, m.Mutex(key, opts...))
 	all["MultiMutex.Lock"] = m.MultiMutex([]string{"another", key}, opts...).Lock(ctx)
-	maps.Copy(all, s.readerCalls(ctx, m.RWMutex(key, opts...)))
-	maps.Copy(all, s.semaphoreCalls(ctx, m.Semaphore(key, 2, opts...), 1))
+	maps.Copy(all, f.readerCalls(ctx, m.RWMutex(key, opts...)))
+	maps.Copy(all, f.semaphoreCalls(ctx, m.Semaphore(key, 2, opts...), 1))
 	return all
 }
 
@@ -111,57 +105,58 @@ func listCall(ctx context.Context, m *watchlock.Manager) outcomes {
 	return outcomes{"List": err}
 }
 
-// allSay checks that every call names the cause, and that none passes for a busy lock.
-func (s *site) allSay(want string, groups ...outcomes) {
-	s.Helper()
+// requireAllFailWith checks that every call names the cause, and that none passes for a busy lock.
+func (f *fixture) requireAllFailWith(want string, groups ...outcomes) {
+	f.Helper()
 	for _, group := range groups {
 		for method, err := range group {
 			if err == nil || !strings.Contains(err.Error(), want) || errors.Is(err, watchlock.ErrLocked) {
-				s.Errorf("%s: got error %v, want one that says %q", method, err, want)
+				f.Errorf("%s: got error %v, want one that says %q", method, err, want)
 			}
 		}
 	}
 }
 
-// unusable checks that every call through m fails, and names the cause.
-func (s *site) unusable(m *watchlock.Manager, want string) {
-	s.Helper()
-	s.closeAtEnd(m)
-	s.allSay(want, s.acquireCalls(s.ctx, m, s.key), otherCalls(s.ctx, m, s.key), listCall(s.ctx, m),
-		s.acquireCalls(s.ctx, m, s.key, watchlock.WithTTL(never), watchlock.WithReplicas(1)))
+// requireUnusable checks that every call through m fails, and names the cause.
+func (f *fixture) requireUnusable(m *watchlock.Manager, want string) {
+	f.Helper()
+	f.closeAtEnd(m)
+	f.requireAllFailWith(want, f.acquireCalls(f.ctx, m, f.key), otherCalls(f.ctx, m, f.key), listCall(f.ctx, m),
+		f.acquireCalls(f.ctx, m, f.key, watchlock.WithTTL(time.Hour), watchlock.WithReplicas(1)))
 }
 
 func TestNilClientIsRefused(t *testing.T) {
-	s := offline(t)
+	f := newOfflineFixture(t)
 	for _, client := range []redis.UniversalClient{nil, (*redis.Client)(nil), (*redis.ClusterClient)(nil)} {
-		s.unusable(watchlock.New(client), "client is nil")
-		quorum := s.closeAtEnd(watchlock.NewQuorum(append(offlineQuorum(t), client)))
-		s.allSay("client is nil", s.mutexCalls(s.ctx, quorum.Mutex(s.key)), otherCalls(s.ctx, quorum, s.key))
+		f.requireUnusable(watchlock.New(client), "client is nil")
+		quorum := f.closeAtEnd(watchlock.NewQuorum(append(offlineQuorum(t), client)))
+		f.requireAllFailWith("client is nil", f.mutexCalls(f.ctx, quorum.Mutex(f.key)), otherCalls(f.ctx, quorum, f.key))
 	}
 }
 
 func TestClientsThatMoveKeysBetweenServersAreRefused(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, startMiniredis(t)) // for the clients' own health checks
-	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"shard": s.addr}})
+	mini := miniredis.RunT(t) // for the clients' own health checks
+	f := newFixture(t, deploymentOf(server{addr: mini.Addr()}))
+	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"shard": f.servers[0].addr}})
 	defer ring.Close()
-	s.unusable(watchlock.New(ring), "a Ring client")
+	f.requireUnusable(watchlock.New(ring), "a Ring client")
 
-	multi, err := redis.NewMultiDBClient(s.ctx, &redis.MultiDBOptions{
-		Clients: []redis.MultiDBClientConfig{{Options: &redis.Options{Addr: s.addr}}},
+	multi, err := redis.NewMultiDBClient(f.ctx, &redis.MultiDBOptions{
+		Clients: []redis.MultiDBClientConfig{{Options: &redis.Options{Addr: f.servers[0].addr}}},
 	})
-	s.ok(err)
+	f.requireNoError(err)
 	defer multi.Close()
-	s.unusable(watchlock.New(multi), "a MultiDB client")
-	s.assert(len(s.keys()) == 0, "keys were written: %q", s.keys())
+	f.requireUnusable(watchlock.New(multi), "a MultiDB client")
+	f.require(len(f.storedKeys()) == 0, "keys were written: %q", f.storedKeys())
 }
 
 func TestMissingKeyOrTokenIsRefused(t *testing.T) {
-	s := offline(t)
-	m := s.manager()
-	s.allSay("key is empty", s.acquireCalls(s.ctx, m, ""), otherCalls(s.ctx, m, ""))
-	s.allSay("no keys", s.mutexCalls(s.ctx, m.MultiMutex(nil)), s.mutexCalls(s.ctx, m.MultiMutex([]string{})))
-	s.allSay("token is empty", outcomes{"Release": m.Release(s.ctx, s.key, ""), "Revoke": m.Revoke(s.ctx, s.key, "")})
+	f := newOfflineFixture(t)
+	m := f.newManager()
+	f.requireAllFailWith("key is empty", f.acquireCalls(f.ctx, m, ""), otherCalls(f.ctx, m, ""))
+	f.requireAllFailWith("no keys", f.mutexCalls(f.ctx, m.MultiMutex(nil)), f.mutexCalls(f.ctx, m.MultiMutex([]string{})))
+	f.requireAllFailWith("token is empty", outcomes{"Release": m.Release(f.ctx, f.key, ""), "Revoke": m.Revoke(f.ctx, f.key, "")})
 }
 
 func TestBadOptionIsRefusedByName(t *testing.T) {
@@ -190,65 +185,65 @@ func TestBadOptionIsRefusedByName(t *testing.T) {
 		"nil observer":           {options{watchlock.WithObserver(nil)}, "observer is nil"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := offline(t)
-			s.allSay(c.want, s.acquireCalls(s.ctx, s.manager(), s.key, c.opts...), s.acquireCalls(s.ctx, s.manager(c.opts...), s.key),
-				s.acquireCalls(s.ctx, s.manager(c.opts...), s.key, watchlock.WithFencing()))
+			f := newOfflineFixture(t)
+			f.requireAllFailWith(c.want, f.acquireCalls(f.ctx, f.newManager(), f.key, c.opts...), f.acquireCalls(f.ctx, f.newManager(c.opts...), f.key),
+				f.acquireCalls(f.ctx, f.newManager(c.opts...), f.key, watchlock.WithFencing()))
 		})
 	}
 }
 
 func TestErrorNamesTheKey(t *testing.T) {
-	s := offline(t)
-	m := s.manager(watchlock.WithTTL(30))
-	s.says(m.Mutex("line\nbreak").Lock(s.ctx), `"line\nbreak"`)
-	s.says(m.MultiMutex([]string{"given first", "another"}).Lock(s.ctx), `"given first"`)
+	f := newOfflineFixture(t)
+	m := f.newManager(watchlock.WithTTL(30))
+	f.requireErrorContains(m.Mutex("line\nbreak").Lock(f.ctx), `"line\nbreak"`)
+	f.requireErrorContains(m.MultiMutex([]string{"given first", "another"}).Lock(f.ctx), `"given first"`)
 }
 
 func TestInputAtTheLimitsIsAccepted(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m := s.manager(watchlock.WithTTL(never))
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m := f.newManager(watchlock.WithTTL(time.Hour))
 		for _, opts := range [][]watchlock.Option{
-			{watchlock.WithGrace(never / 2)},
-			{watchlock.WithGrace(never * 9 / 10), watchlock.WithoutRenewal()},
+			{watchlock.WithGrace(time.Hour / 2)},
+			{watchlock.WithGrace(time.Hour * 9 / 10), watchlock.WithoutRenewal()},
 			{watchlock.WithLabel(strings.Repeat("x", 256))},
 			{watchlock.WithLabel("")},
 			{watchlock.WithTokenFunc(func() string { return strings.Repeat("x", 1024) })},
 			{watchlock.WithPollInterval(time.Millisecond), watchlock.WithMinHold(0), watchlock.WithMaxHold(0), watchlock.WithReplicas(0)},
 		} {
-			s.ok(s.locked(m.Mutex(s.key, opts...)).Unlock(s.ctx))
+			f.requireNoError(f.mustLock(m.Mutex(f.key, opts...)).Unlock(f.ctx))
 		}
-		s.ok(s.held(m.Semaphore(s.key, 3).TryAcquire(s.ctx, 3)).Release(s.ctx))
+		f.requireNoError(f.mustAcquire(m.Semaphore(f.key, 3).TryAcquire(f.ctx, 3)).Release(f.ctx))
 
 		// The least TTL is too short to hold steadily, so it meets a busy lock.
-		s.locked(m.Mutex(s.key))
-		s.is(m.Mutex(s.key, watchlock.WithTTL(10*time.Millisecond)).TryLock(s.ctx), watchlock.ErrLocked)
+		f.mustLock(m.Mutex(f.key))
+		f.requireErrorIs(m.Mutex(f.key, watchlock.WithTTL(10*time.Millisecond)).TryLock(f.ctx), watchlock.ErrLocked)
 	})
 }
 
 func TestNilFunctionIsRefused(t *testing.T) {
-	s := offline(t)
-	m := s.manager()
-	s.allSay("function to run is nil", outcomes{
-		"Do":           m.Mutex(s.key).Do(s.ctx, nil),
-		"TryDo":        m.Mutex(s.key).TryDo(s.ctx, nil),
-		"Lead":         m.Mutex(s.key).Lead(s.ctx, nil),
-		"RDo":          m.RWMutex(s.key).RDo(s.ctx, nil),
-		"Semaphore.Do": m.Semaphore(s.key, 1).Do(s.ctx, 1, nil),
+	f := newOfflineFixture(t)
+	m := f.newManager()
+	f.requireAllFailWith("function to run is nil", outcomes{
+		"Do":           m.Mutex(f.key).Do(f.ctx, nil),
+		"TryDo":        m.Mutex(f.key).TryDo(f.ctx, nil),
+		"Lead":         m.Mutex(f.key).Lead(f.ctx, nil),
+		"RDo":          m.RWMutex(f.key).RDo(f.ctx, nil),
+		"Semaphore.Do": m.Semaphore(f.key, 1).Do(f.ctx, 1, nil),
 	})
 }
 
 func TestNilOrEndedContextIsRefused(t *testing.T) {
-	s := offline(t)
-	m := s.manager()
-	ended, cancel := context.WithCancel(s.ctx)
+	f := newOfflineFixture(t)
+	m := f.newManager()
+	ended, cancel := context.WithCancel(f.ctx)
 	cancel()
 	for want, ctx := range map[string]context.Context{"context is nil": nil, "context canceled": ended} {
-		s.allSay(want, s.acquireCalls(ctx, m, s.key), otherCalls(ctx, m, s.key), listCall(ctx, m))
+		f.requireAllFailWith(want, f.acquireCalls(ctx, m, f.key), otherCalls(ctx, m, f.key), listCall(ctx, m))
 	}
 }
 
 func TestQuorumNeedsDistinctServers(t *testing.T) {
-	s := offline(t)
+	f := newOfflineFixture(t)
 	clients := offlineQuorum(t)
 	wrapped := &clientWrapper{clients[0]}
 	for _, c := range []struct {
@@ -260,85 +255,85 @@ func TestQuorumNeedsDistinctServers(t *testing.T) {
 		{[]redis.UniversalClient{clients[0], clients[1], offlineClient(t, 2)}, "clients 1 and 2 of the quorum are for the same server"},
 		{[]redis.UniversalClient{wrapped, wrapped, clients[1]}, "clients 0 and 1 of the quorum are for the same server"},
 	} {
-		m := s.closeAtEnd(watchlock.NewQuorum(c.clients))
-		s.allSay(c.want, s.mutexCalls(s.ctx, m.Mutex(s.key)), otherCalls(s.ctx, m, s.key), listCall(s.ctx, m))
+		m := f.closeAtEnd(watchlock.NewQuorum(c.clients))
+		f.requireAllFailWith(c.want, f.mutexCalls(f.ctx, m.Mutex(f.key)), otherCalls(f.ctx, m, f.key), listCall(f.ctx, m))
 	}
 }
 
 func TestQuorumNamesWhatItCannotMakeSafeBeforeAnyIO(t *testing.T) {
-	s := offline(t)
-	m := s.closeAtEnd(watchlock.NewQuorum(offlineQuorum(t)))
+	f := newOfflineFixture(t)
+	m := f.closeAtEnd(watchlock.NewQuorum(offlineQuorum(t)))
 	for name, option := range map[string]watchlock.Option{"WithFencing": watchlock.WithFencing(), "WithReplicas": watchlock.WithReplicas(1)} {
-		byDefault := s.closeAtEnd(watchlock.NewQuorum(offlineQuorum(t), option))
-		s.allSay(name, s.mutexCalls(s.ctx, m.Mutex(s.key, option)), s.mutexCalls(s.ctx, byDefault.Mutex(s.key)))
+		byDefault := f.closeAtEnd(watchlock.NewQuorum(offlineQuorum(t), option))
+		f.requireAllFailWith(name, f.mutexCalls(f.ctx, m.Mutex(f.key, option)), f.mutexCalls(f.ctx, byDefault.Mutex(f.key)))
 	}
 	rw := m.RWMutex("key")
-	s.allSay("RWMutex", s.mutexCalls(s.ctx, rw.Mutex), s.readerCalls(s.ctx, rw))
-	s.allSay("Semaphore", s.semaphoreCalls(s.ctx, m.Semaphore("key", 2), 1))
+	f.requireAllFailWith("RWMutex", f.mutexCalls(f.ctx, rw.Mutex), f.readerCalls(f.ctx, rw))
+	f.requireAllFailWith("Semaphore", f.semaphoreCalls(f.ctx, m.Semaphore("key", 2), 1))
 }
 
 func TestImpossibleSemaphoreSizeOrWeightIsRefused(t *testing.T) {
-	s := offline(t)
-	m := s.manager()
+	f := newOfflineFixture(t)
+	m := f.newManager()
 	for _, size := range []int{0, -1} {
-		s.allSay("size must be from 1", s.semaphoreCalls(s.ctx, m.Semaphore(s.key, size), 1))
+		f.requireAllFailWith("size must be from 1", f.semaphoreCalls(f.ctx, m.Semaphore(f.key, size), 1))
 	}
 	if huge := int64(1<<50 + 1); int64(int(huge)) == huge { // where an int can hold it
-		s.allSay("size must be from 1 to 2^50", s.semaphoreCalls(s.ctx, m.Semaphore(s.key, int(huge)), 1))
+		f.requireAllFailWith("size must be from 1 to 2^50", f.semaphoreCalls(f.ctx, m.Semaphore(f.key, int(huge)), 1))
 	}
 	for _, n := range []int{0, -1, 4} {
-		s.allSay(fmt.Sprintf("cannot take %d permits from a semaphore of size 3", n), s.semaphoreCalls(s.ctx, m.Semaphore(s.key, 3), n))
+		f.requireAllFailWith(fmt.Sprintf("cannot take %d permits from a semaphore of size 3", n), f.semaphoreCalls(f.ctx, m.Semaphore(f.key, 3), n))
 	}
 }
 
 func TestBadTokenIsRefused(t *testing.T) {
-	s := offline(t)
+	f := newOfflineFixture(t)
 	for token, want := range map[string]string{
 		"":                        "WithTokenFunc: a token must have 1 to 1024 bytes, not 0",
 		strings.Repeat("x", 1025): "WithTokenFunc: a token must have 1 to 1024 bytes, not 1025",
 		"watchlock:size":          `WithTokenFunc: a token must not begin with "watchlock:"`,
 		"watchlock:detached:x":    `WithTokenFunc: a token must not begin with "watchlock:"`,
 	} {
-		s.allSay(want, s.acquireCalls(s.ctx, s.manager(), s.key, watchlock.WithTokenFunc(func() string { return token })))
+		f.requireAllFailWith(want, f.acquireCalls(f.ctx, f.newManager(), f.key, watchlock.WithTokenFunc(func() string { return token })))
 	}
 }
 
 func TestRepeatedTokenIsRefusedAndSparesTheHolder(t *testing.T) {
-	onEachServer(t, func(s *site) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
 		same := watchlock.WithTokenFunc(func() string { return "same" })
-		holder := s.locked(s.mutex(same))
-		reader := s.held(s.manager(same).RWMutex(s.key + ":shared").RLock(s.ctx))
+		holder := f.mustLock(f.newMutex(same))
+		reader := f.mustAcquire(f.newManager(same).RWMutex(f.key + ":shared").RLock(f.ctx))
 
-		m := s.manager(same)
-		s.allSay("must never repeat", s.mutexCalls(s.ctx, m.Mutex(s.key)), s.readerCalls(s.ctx, m.RWMutex(reader.Key())))
-		s.ok(m.Close()) // so any rollback has finished
-		s.ok(holder.Unlock(s.ctx))
-		s.ok(reader.Release(s.ctx))
+		m := f.newManager(same)
+		f.requireAllFailWith("must never repeat", f.mutexCalls(f.ctx, m.Mutex(f.key)), f.readerCalls(f.ctx, m.RWMutex(reader.Key())))
+		f.requireNoError(m.Close()) // so any rollback has finished
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireNoError(reader.Release(f.ctx))
 	})
 }
 
 func TestPanickingTokenFuncLeavesTheMutexUsable(t *testing.T) {
-	onEachServer(t, func(s *site) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
 		calls := 0
-		mu := s.mutex(watchlock.WithTokenFunc(func() string {
+		mu := f.newMutex(watchlock.WithTokenFunc(func() string {
 			if calls++; calls == 1 {
 				panic("no token")
 			}
 			return fmt.Sprint(calls)
 		}))
 		func() {
-			defer func() { s.assert(recover() == "no token", "the panic did not reach the caller") }()
-			_ = mu.Lock(s.ctx)
+			defer func() { f.require(recover() == "no token", "the panic did not reach the caller") }()
+			_ = mu.Lock(f.ctx)
 		}()
-		s.assert(len(s.keys()) == 0, "keys were written: %q", s.keys())
-		s.ok(mu.TryLock(s.ctx))
-		s.ok(mu.Unlock(s.ctx))
+		f.require(len(f.storedKeys()) == 0, "keys were written: %q", f.storedKeys())
+		f.requireNoError(mu.TryLock(f.ctx))
+		f.requireNoError(mu.Unlock(f.ctx))
 	})
 }
 
 func TestGarbageTicketIsRefused(t *testing.T) {
-	s := offline(t)
-	mu := s.manager().Mutex("key")
+	f := newOfflineFixture(t)
+	mu := f.newManager().Mutex("key")
 	// Most are a fault away from wl1.cae45f35.0.dG9rZW4, a ticket for this key.
 	for _, ticket := range []string{
 		"", "token", "...", "\x00\xff",
@@ -350,11 +345,11 @@ func TestGarbageTicketIsRefused(t *testing.T) {
 		"wl1.cae45f35.9223372036854775807.dG9rZW4",
 		"wl1.cae45f35.0.not base64",
 	} {
-		err := mu.Resume(s.ctx, ticket)
-		s.allSay("not a ticket", outcomes{fmt.Sprintf("Resume(%q)", ticket): err})
-		s.is(err, watchlock.ErrNotHeld)
+		err := mu.Resume(f.ctx, ticket)
+		f.requireAllFailWith("not a ticket", outcomes{fmt.Sprintf("Resume(%q)", ticket): err})
+		f.requireErrorIs(err, watchlock.ErrNotHeld)
 	}
-	s.says(mu.Resume(s.ctx, "wl1.00000000.0.dG9rZW4"), "other keys")
+	f.requireErrorContains(mu.Resume(f.ctx, "wl1.00000000.0.dG9rZW4"), "other keys")
 }
 
 // A clientWrapper hides a client's type, as an application's own wrapper does.
@@ -362,52 +357,52 @@ type clientWrapper struct{ redis.UniversalClient }
 
 func TestIndirectClientsWork(t *testing.T) {
 	t.Parallel()
-	for name, wrap := range map[string]func(*site, *redis.Client) redis.UniversalClient{
-		"wrapper": func(_ *site, c *redis.Client) redis.UniversalClient { return clientWrapper{c} },
-		"AutoPipeline": func(s *site, c *redis.Client) redis.UniversalClient {
+	for name, wrap := range map[string]func(*fixture, *redis.Client) redis.UniversalClient{
+		"wrapper": func(_ *fixture, c *redis.Client) redis.UniversalClient { return clientWrapper{c} },
+		"AutoPipeline": func(f *fixture, c *redis.Client) redis.UniversalClient {
 			client, err := c.AutoPipeline()
-			s.ok(err)
+			f.requireNoError(err)
 			return client
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onEachServer(t, func(s *site) {
-				client := wrap(s, s.clients()[0].(*redis.Client))
-				m := s.closeAtEnd(watchlock.New(client))
-				holder := s.locked(m.Mutex(s.key, watchlock.WithTTL(ttl)))
-				s.renewed(holder.Lease())
-				s.busy()
-				s.ok(listCall(s.ctx, m)["List"])
+			inBubbleAndOnRedis(t, func(f *fixture) {
+				client := wrap(f, f.newClients()[0].(*redis.Client))
+				m := f.closeAtEnd(watchlock.New(client))
+				holder := f.mustLock(m.Mutex(f.key, watchlock.WithTTL(shortTTL)))
+				f.awaitRenewal(holder.Lease())
+				f.requireKeyTaken()
+				f.requireNoError(listCall(f.ctx, m)["List"])
 
-				next := m.Mutex(s.key, patient...)
-				waiting := s.startLock(next)
-				s.queued(s.key, 1)
-				s.ok(holder.Unlock(s.ctx))
-				s.ok(waiting.result())
-				s.ok(next.Unlock(s.ctx))
+				next := m.Mutex(f.key, withoutPolling...)
+				waiting := f.startLock(next)
+				f.awaitWaiters(f.key, 1)
+				f.requireNoError(holder.Unlock(f.ctx))
+				f.requireNoError(waiting.awaitResult())
+				f.requireNoError(next.Unlock(f.ctx))
 
 				// WAIT might go to another connection than the write's.
-				s.says(m.Mutex(s.key, watchlock.WithReplicas(1)).Lock(s.ctx), "WithReplicas: a client of type")
-				s.ok(m.Close())
-				s.ok(client.Ping(s.ctx).Err())
+				f.requireErrorContains(m.Mutex(f.key, watchlock.WithReplicas(1)).Lock(f.ctx), "WithReplicas: a client of type")
+				f.requireNoError(m.Close())
+				f.requireNoError(client.Ping(f.ctx).Err())
 			})
 		})
 	}
 }
 
 func TestCloseNeverClosesTheClient(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		client := s.clients()[0]
-		m, other := watchlock.New(client), s.closeAtEnd(watchlock.New(client))
-		holder := s.locked(m.Mutex(s.key))
-		waiting := s.startLock(m.Mutex(s.key)) // so that there is a subscription to close
-		s.queued(s.key, 1)
-		s.ok(m.Close())
-		s.ok(m.Close())
-		s.is(waiting.result(), watchlock.ErrClosed)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		client := f.newClients()[0]
+		m, other := watchlock.New(client), f.closeAtEnd(watchlock.New(client))
+		holder := f.mustLock(m.Mutex(f.key))
+		waiting := f.startLock(m.Mutex(f.key)) // so that there is a subscription to close
+		f.awaitWaiters(f.key, 1)
+		f.requireNoError(m.Close())
+		f.requireNoError(m.Close())
+		f.requireErrorIs(waiting.awaitResult(), watchlock.ErrClosed)
 
-		s.ok(client.Ping(s.ctx).Err())
-		s.ok(holder.Unlock(s.ctx))
-		s.ok(s.locked(other.Mutex(s.key)).Unlock(s.ctx))
+		f.requireNoError(client.Ping(f.ctx).Err())
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireNoError(f.mustLock(other.Mutex(f.key)).Unlock(f.ctx))
 	})
 }

@@ -2,6 +2,7 @@ package watchlock_test
 
 import (
 	"context"
+	"testing"
 	"time"
 
 	"github.com/watchlock/watchlock"
@@ -9,79 +10,89 @@ import (
 )
 
 // threeKeys are in sorted order, and in different slots of a cluster.
-func (s *site) threeKeys() (a, b, c string) { return "{a}" + s.key, "{b}" + s.key, "{c}" + s.key }
+func (f *fixture) threeKeys() (a, b, c string) { return "{a}" + f.key, "{b}" + f.key, "{c}" + f.key }
 
-func multiMutexTakesAllOrNone(s *site) {
-	a, b, c := s.threeKeys()
-	m := s.manager()
-	blocker := s.locked(s.manager().Mutex(c))
-	mu := m.MultiMutex([]string{b, c, a, b})
-	s.is(mu.TryLock(s.ctx), watchlock.ErrLocked)
-	if !s.quorum { // where a late grant is cleaned up in the background
-		s.free(a)
-		s.free(b)
-	}
+func TestMultiMutexTakesAllOrNone(t *testing.T) {
+	onEveryDeployment(t, func(f *fixture) {
+		a, b, c := f.threeKeys()
+		m := f.newManager()
+		blocker := f.mustLock(f.newManager().Mutex(c))
+		mu := m.MultiMutex([]string{b, c, a, b})
+		f.requireErrorIs(mu.TryLock(f.ctx), watchlock.ErrLocked)
+		if !f.quorum { // where a late grant is cleaned up in the background
+			f.requireKeyFree(a)
+			f.requireKeyFree(b)
+		}
 
-	s.ok(blocker.Unlock(s.ctx))
-	s.assert(s.locked(mu).Lease().Key() == b, "the lease's key is not the first given")
-	for _, key := range []string{a, b, c} {
-		s.is(m.Mutex(key).TryLock(s.ctx), watchlock.ErrLocked)
-	}
-	s.ok(mu.Unlock(s.ctx))
-	s.locked(m.MultiMutex([]string{a, b, c}, watchlock.WithTTL(never)))
-}
-
-func multiMutexNeverDeadlocks(s *site) {
-	a, b, c := s.threeKeys()
-	room := &occupancy{limit: 1} // any two of the sets overlap
-	var turns []func() error
-	for _, keys := range [][]string{{a, b}, {b, c}, {c, a}, {c, b, a, c}} {
-		mu := s.manager().MultiMutex(keys, watchlock.WithPollInterval(50*time.Millisecond))
-		turns = append(turns, func() error { return mu.Do(s.ctx, room.visit(1)) })
-	}
-	s.repeatedly(turns...)
-}
-
-func multiMutexIsLostWithAnyKey(s *site) {
-	a, b, c := s.threeKeys()
-	mu := s.locked(s.manager().MultiMutex([]string{a, b, c}, watchlock.WithTTL(ttl)))
-	s.renewed(mu.Lease())
-	s.erase(b)
-	s.ends(mu.Lease(), watchlock.ErrLost)
-	s.is(mu.Unlock(s.ctx), watchlock.ErrLost)
-	s.eventually("the other keys are free", func() bool {
-		return s.inspect(a).Kind == watchlock.KindFree && s.inspect(c).Kind == watchlock.KindFree
+		f.requireNoError(blocker.Unlock(f.ctx))
+		f.require(f.mustLock(mu).Lease().Key() == b, "the lease's key is not the first given")
+		for _, key := range []string{a, b, c} {
+			f.requireErrorIs(m.Mutex(key).TryLock(f.ctx), watchlock.ErrLocked)
+		}
+		f.requireNoError(mu.Unlock(f.ctx))
+		f.mustLock(m.MultiMutex([]string{a, b, c}, watchlock.WithTTL(time.Hour)))
 	})
 }
 
-func multiMutexFenceOutranksAndIsWrittenBack(s *site) {
-	a, b, c := s.threeKeys()
-	ahead := time.Now().Add(never).UnixMicro()
-	s.ok(s.redis.Set(s.ctx, keyname.Fence(b), ahead, never).Err())
-	m := s.manager(watchlock.WithFencing())
-	mu := s.locked(m.MultiMutex([]string{a, b, c}))
-	fence := mu.Lease().Fence()
-	s.assert(fence == ahead+1, "the fence is %d, want %d", fence, ahead+1)
-	s.ok(mu.Unlock(s.ctx))
-	for _, key := range []string{a, b, c} {
-		next := s.locked(m.Mutex(key)).Lease().Fence()
-		s.assert(next > fence, "the next fence of %s is %d, after %d", key, next, fence)
-	}
+func TestMultiMutexNeverDeadlocks(t *testing.T) {
+	onEveryDeployment(t, func(f *fixture) {
+		a, b, c := f.threeKeys()
+		room := &occupancy{limit: 1} // any two of the sets overlap
+		var turns []func() error
+		for _, keys := range [][]string{{a, b}, {b, c}, {c, a}, {c, b, a, c}} {
+			mu := f.newManager().MultiMutex(keys, watchlock.WithPollInterval(50*time.Millisecond))
+			turns = append(turns, func() error { return mu.Do(f.ctx, room.visit(1)) })
+		}
+		f.runEachTenTimes(turns...)
+	})
 }
 
-func multiMutexStartsOverIfAKeyIsLostWhileItWaits(s *site) {
-	a, b, _ := s.threeKeys()
-	blocker := s.locked(s.manager().Mutex(b))
-	mu := s.manager().MultiMutex([]string{a, b}, watchlock.WithTTL(ttl))
-	waiting := s.startLock(mu)
-	s.queued(b, 1)
-	s.ok(s.redis.Set(s.ctx, a, "an intruder", never).Err())
-	s.queued(a, 1)
-	s.ok(blocker.Unlock(s.ctx))
-	waiting.blocked()
+func TestMultiMutexIsLostWithAnyKey(t *testing.T) {
+	onEveryDeployment(t, func(f *fixture) {
+		a, b, c := f.threeKeys()
+		mu := f.mustLock(f.newManager().MultiMutex([]string{a, b, c}, watchlock.WithTTL(shortTTL)))
+		f.awaitRenewal(mu.Lease())
+		f.deleteKey(b)
+		f.awaitLeaseEnd(mu.Lease(), watchlock.ErrLost)
+		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
+		f.eventually("the other keys are free", func() bool {
+			return f.inspect(a).Kind == watchlock.KindFree && f.inspect(c).Kind == watchlock.KindFree
+		})
+	})
+}
 
-	s.erase(a)
-	s.ok(waiting.result())
-	s.ok(context.Cause(mu.Lease().Context()))
-	s.ok(mu.Unlock(s.ctx))
+func TestMultiMutexFenceOutranksAndIsWrittenBack(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		a, b, c := f.threeKeys()
+		ahead := time.Now().Add(time.Hour).UnixMicro()
+		f.requireNoError(f.redis.Set(f.ctx, keyname.Fence(b), ahead, time.Hour).Err())
+		m := f.newManager(watchlock.WithFencing())
+		mu := f.mustLock(m.MultiMutex([]string{a, b, c}))
+		fence := mu.Lease().Fence()
+		f.require(fence == ahead+1, "the fence is %d, want %d", fence, ahead+1)
+		f.requireNoError(mu.Unlock(f.ctx))
+		for _, key := range []string{a, b, c} {
+			next := f.mustLock(m.Mutex(key)).Lease().Fence()
+			f.require(next > fence, "the next fence of %s is %d, after %d", key, next, fence)
+		}
+	})
+}
+
+func TestMultiMutexStartsOverIfAKeyIsLostWhileItWaits(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		a, b, _ := f.threeKeys()
+		blocker := f.mustLock(f.newManager().Mutex(b))
+		mu := f.newManager().MultiMutex([]string{a, b}, watchlock.WithTTL(shortTTL))
+		waiting := f.startLock(mu)
+		f.awaitWaiters(b, 1)
+		f.requireNoError(f.redis.Set(f.ctx, a, "an intruder", time.Hour).Err())
+		f.awaitWaiters(a, 1)
+		f.requireNoError(blocker.Unlock(f.ctx))
+		waiting.requireBlocked()
+
+		f.deleteKey(a)
+		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(context.Cause(mu.Lease().Context()))
+		f.requireNoError(mu.Unlock(f.ctx))
+	})
 }

@@ -26,8 +26,8 @@ const (
 // runChild takes the lock, logs its name, and holds on until its input ends.
 func runChild(addr string) {
 	client := redis.NewClient(&redis.Options{Addr: addr})
-	locks := watchlock.New(client, watchlock.WithTTL(ttl), watchlock.WithLabel(os.Args[1]))
-	err := locks.Mutex(childKey).Do(background, func(ctx context.Context) error {
+	locks := watchlock.New(client, watchlock.WithTTL(shortTTL), watchlock.WithLabel(os.Args[1]))
+	err := locks.Mutex(childKey).Do(context.Background(), func(ctx context.Context) error {
 		if err := client.RPush(ctx, childLog, os.Args[1]).Err(); err != nil {
 			return err
 		}
@@ -40,77 +40,79 @@ func runChild(addr string) {
 }
 
 // startChild runs a worker process. Closing its input lets it unlock.
-func (s *site) startChild(name string) (*os.Process, io.Closer) {
+func (f *fixture) startChild(name string) (*os.Process, io.Closer) {
 	cmd := exec.Command(os.Args[0], name)
-	cmd.Env, cmd.Stderr = append(os.Environ(), childAddrVariable+"="+s.addr), os.Stderr
+	cmd.Env, cmd.Stderr = append(os.Environ(), childAddrVariable+"="+f.servers[0].addr), os.Stderr
 	testredis.DieWithParent(cmd)
 	input, err := cmd.StdinPipe()
-	s.ok(err)
-	s.ok(cmd.Start())
-	s.Cleanup(func() {
+	f.requireNoError(err)
+	f.requireNoError(cmd.Start())
+	f.Cleanup(func() {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait()
 	})
 	return cmd.Process, input
 }
 
-func (s *site) served(want ...string) {
-	s.Helper()
-	s.eventually("the children are served", func() bool { return s.redis.LLen(s.ctx, childLog).Val() >= int64(len(want)) })
-	got := s.redis.LRange(s.ctx, childLog, 0, -1).Val()
-	s.assert(slices.Equal(got, want), "served %q, want %q", got, want)
+func (f *fixture) requireServed(want ...string) {
+	f.Helper()
+	f.eventually("the children are served", func() bool { return f.redis.LLen(f.ctx, childLog).Val() >= int64(len(want)) })
+	got := f.redis.LRange(f.ctx, childLog, 0, -1).Val()
+	f.require(slices.Equal(got, want), "served %q, want %q", got, want)
 }
 
 func TestKilledHoldersLockFreesWithinItsTTL(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		holder, _ := s.startChild("holder")
-		s.served("holder")
-		waiting := s.startLock(s.manager(patient...).Mutex(childKey))
-		time.Sleep(ttl * 3 / 2)
-		waiting.blocked()
-		s.ok(holder.Kill())
-		s.assert(s.redis.PTTL(s.ctx, childKey).Val() <= ttl, "the key outlives its TTL")
-		s.ok(waiting.result())
+	onRedis(t, func(f *fixture) {
+		holder, _ := f.startChild("holder")
+		f.requireServed("holder")
+		waiting := f.startLock(f.newManager(withoutPolling...).Mutex(childKey))
+		time.Sleep(shortTTL * 3 / 2)
+		waiting.requireBlocked()
+		f.requireNoError(holder.Kill())
+		f.require(f.redis.PTTL(f.ctx, childKey).Val() <= shortTTL, "the key outlives its TTL")
+		f.requireNoError(waiting.awaitResult())
 	})
 }
 
 func TestProcessesAreServedInOrderOfArrival(t *testing.T) {
-	s := onRedis(t)
-	holder := s.locked(s.manager().Mutex(childKey))
-	names := []string{"first", "second", "third"}
-	for i, name := range names {
-		_, input := s.startChild(name)
-		s.ok(input.Close())
-		s.queued(childKey, i+1)
-	}
-	time.Sleep(2 * ttl)
-	s.ok(holder.Unlock(s.ctx))
-	s.served(names...)
+	onRedis(t, func(f *fixture) {
+		holder := f.mustLock(f.newManager().Mutex(childKey))
+		names := []string{"first", "second", "third"}
+		for i, name := range names {
+			_, input := f.startChild(name)
+			f.requireNoError(input.Close())
+			f.awaitWaiters(childKey, i+1)
+		}
+		time.Sleep(2 * shortTTL)
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireServed(names...)
+	})
 }
 
 func TestKilledAndFrozenWaitersLapseTogether(t *testing.T) {
-	s := onRedis(t)
-	holder := s.locked(s.manager().Mutex(childKey))
-	var doomed []*os.Process
-	for i := range 4 {
-		process, _ := s.startChild(fmt.Sprint("doomed ", i))
-		doomed = append(doomed, process)
-		s.queued(childKey, i+1)
-	}
-	mu := s.manager(patient...).Mutex(childKey)
-	waiting := s.startLock(mu)
-	s.queued(childKey, 5)
-	for i, process := range doomed {
-		testredis.Signal(t, process, []string{"KILL", "STOP"}[i%2])
-	}
-	s.ok(holder.Unlock(s.ctx))
+	onRedis(t, func(f *fixture) {
+		holder := f.mustLock(f.newManager().Mutex(childKey))
+		var doomed []*os.Process
+		for i := range 4 {
+			process, _ := f.startChild(fmt.Sprint("doomed ", i))
+			doomed = append(doomed, process)
+			f.awaitWaiters(childKey, i+1)
+		}
+		mu := f.newManager(withoutPolling...).Mutex(childKey)
+		waiting := f.startLock(mu)
+		f.awaitWaiters(childKey, 5)
+		for i, process := range doomed {
+			testredis.Signal(t, process, []string{"KILL", "STOP"}[i%2])
+		}
+		f.requireNoError(holder.Unlock(f.ctx))
 
-	// One TTL on, none of them has the key or a place that could still be granted it.
-	time.Sleep(ttl * 5 / 4)
-	state := s.inspect(childKey)
-	for _, h := range append(state.Holders, state.Waiters...) {
-		s.assert(h.TTL > never/2, "a dead waiter is still in the way: %+v", h)
-	}
-	s.ok(waiting.result())
-	s.served()
+		// One TTL on, none of them has the key or a place that could still be granted it.
+		time.Sleep(shortTTL * 5 / 4)
+		state := f.inspect(childKey)
+		for _, h := range append(state.Holders, state.Waiters...) {
+			f.require(h.TTL > time.Hour/2, "a dead waiter is still in the way: %+v", h)
+		}
+		f.requireNoError(waiting.awaitResult())
+		f.requireServed()
+	})
 }

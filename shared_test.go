@@ -2,172 +2,217 @@ package watchlock_test
 
 import (
 	"context"
+	"fmt"
 	"testing"
+	"time"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/scripts"
 )
 
-// startShare queues for a share of the site's key, behind the n-1 waiters there.
-func (s *site) startShare(n int, acquire func(context.Context) (*watchlock.Lease, error)) (*call, func() *watchlock.Lease) {
-	s.Helper()
+// startShare queues for a share of the fixture's key, behind the n-1 waiters there.
+func (f *fixture) startShare(n int, acquire func(context.Context) (*watchlock.Lease, error)) (*call, func() *watchlock.Lease) {
+	f.Helper()
 	var lease *watchlock.Lease
-	c := s.start(func() (err error) {
-		lease, err = acquire(s.ctx)
+	c := f.startCall(func() (err error) {
+		lease, err = acquire(f.ctx)
 		return err
 	})
-	s.queued(s.key, n)
+	f.awaitWaiters(f.key, n)
 	return c, func() *watchlock.Lease {
-		s.Helper()
-		s.ok(c.result())
+		f.Helper()
+		f.requireNoError(c.awaitResult())
 		return lease
 	}
 }
 
-func (s *site) refused(_ *watchlock.Lease, err error) {
-	s.Helper()
-	s.is(err, watchlock.ErrLocked)
-}
+func TestReadersShareAndExcludeWriters(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		rw := f.newManager().RWMutex(f.key)
+		first, second := f.mustAcquire(rw.RLock(f.ctx)), f.mustAcquire(f.newManager().RWMutex(f.key).TryRLock(f.ctx))
+		state := f.inspect(f.key)
+		f.require(state.Kind == watchlock.KindReaders && len(state.Holders) == 2, "got %+v", state)
+		f.requireErrorContains(rw.Lock(first.Context()), "not reentrant")
+		f.requireErrorIs(rw.TryLock(f.ctx), watchlock.ErrLocked)
+		f.requireNoError(first.Release(f.ctx))
+		f.requireErrorIs(first.Release(f.ctx), watchlock.ErrNotHeld)
+		f.requireKeyTaken()
+		f.requireNoError(second.Release(f.ctx))
+		f.require(f.redis.Exists(f.ctx, f.key).Val() == 0, "the last reader left the key behind")
 
-func readersShareAndExcludeWriters(s *site) {
-	rw := s.manager().RWMutex(s.key)
-	first, second := s.held(rw.RLock(s.ctx)), s.held(s.manager().RWMutex(s.key).TryRLock(s.ctx))
-	state := s.inspect(s.key)
-	s.assert(state.Kind == watchlock.KindReaders && len(state.Holders) == 2, "got %+v", state)
-	s.says(rw.Lock(first.Context()), "not reentrant")
-	s.is(rw.TryLock(s.ctx), watchlock.ErrLocked)
-	s.ok(first.Release(s.ctx))
-	s.is(first.Release(s.ctx), watchlock.ErrNotHeld)
-	s.busy()
-	s.ok(second.Release(s.ctx))
-	s.assert(s.redis.Exists(s.ctx, s.key).Val() == 0, "the last reader left the key behind")
-
-	s.locked(s.mutex())
-	s.refused(rw.TryRLock(s.ctx))
-}
-
-func neitherReadersNorWritersStarve(s *site) {
-	rw := s.manager(watchlock.WithTTL(never), watchlock.WithPollInterval(never)).RWMutex(s.key)
-	reader := s.held(rw.RLock(s.ctx))
-	writer := s.startLock(rw.Mutex)
-	s.queued(s.key, 1)
-	s.refused(rw.TryRLock(s.ctx))
-	early, earlyLease := s.startShare(2, rw.RLock)
-	_, lateLease := s.startShare(3, rw.RLock)
-	lastWriter := s.startLock(s.mutex())
-	s.queued(s.key, 4)
-
-	s.ok(reader.Release(s.ctx))
-	s.ok(writer.result())
-	early.blocked()
-	s.ok(rw.Unlock(s.ctx))
-	first, second := earlyLease(), lateLease()
-	s.ok(first.Release(s.ctx))
-	lastWriter.blocked()
-	s.ok(second.Release(s.ctx))
-	s.ok(lastWriter.result())
-}
-
-func deadReaderLapsesWhileLiveOnesStay(s *site) {
-	dying := s.manager(watchlock.WithTTL(ttl))
-	dead := s.held(dying.RWMutex(s.key).RLock(s.ctx))
-	live := s.held(s.manager(watchlock.WithTTL(ttl)).RWMutex(s.key).RLock(s.ctx))
-	s.ok(dying.Close())
-	watcher := s.manager()
-	s.eventually("the dead reader lapses", func() bool {
-		state, _ := watcher.Inspect(s.ctx, s.key)
-		return len(state.Holders) == 1
+		f.mustLock(f.newMutex())
+		f.requireRefused(rw.TryRLock(f.ctx))
 	})
-	s.renewed(live)
-	s.busy()
-	s.ok(live.Release(s.ctx))
-	s.free(s.key)
-	s.is(dead.Release(s.ctx), watchlock.ErrLost)
 }
 
-func semaphoreNeverExceedsItsSize(s *site) {
-	room := &occupancy{limit: 5}
-	var turns []func() error
-	for _, weight := range []int{1, 1, 2, 3, 5} {
-		sem := s.manager().Semaphore(s.key, 5)
-		turns = append(turns, func() error { return sem.Do(s.ctx, weight, room.visit(weight)) })
-	}
-	s.repeatedly(turns...)
-	s.assert(s.redis.Exists(s.ctx, s.key).Val() == 0, "permits were left behind")
+func TestNeitherReadersNorWritersStarve(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		rw := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(time.Hour)).RWMutex(f.key)
+		reader := f.mustAcquire(rw.RLock(f.ctx))
+		writer := f.startLock(rw.Mutex)
+		f.awaitWaiters(f.key, 1)
+		f.requireRefused(rw.TryRLock(f.ctx))
+		early, earlyLease := f.startShare(2, rw.RLock)
+		_, lateLease := f.startShare(3, rw.RLock)
+		lastWriter := f.startLock(f.newMutex())
+		f.awaitWaiters(f.key, 4)
+
+		f.requireNoError(reader.Release(f.ctx))
+		f.requireNoError(writer.awaitResult())
+		early.requireBlocked()
+		f.requireNoError(rw.Unlock(f.ctx))
+		first, second := earlyLease(), lateLease()
+		f.requireNoError(first.Release(f.ctx))
+		lastWriter.requireBlocked()
+		f.requireNoError(second.Release(f.ctx))
+		f.requireNoError(lastWriter.awaitResult())
+	})
 }
 
-func largeRequestIsNotStarved(s *site) {
-	sem := s.manager(watchlock.WithTTL(never), watchlock.WithPollInterval(never)).Semaphore(s.key, 3)
-	small := s.held(sem.Acquire(s.ctx, 1))
-	ctx, cancel := context.WithCancel(s.ctx)
-	impatient, _ := s.startShare(1, func(context.Context) (*watchlock.Lease, error) { return sem.Acquire(ctx, 3) })
-	s.refused(sem.TryAcquire(s.ctx, 1))
-	behind, behindLease := s.startShare(2, func(ctx context.Context) (*watchlock.Lease, error) { return sem.Acquire(ctx, 2) })
-	_, largeLease := s.startShare(3, func(ctx context.Context) (*watchlock.Lease, error) { return sem.Acquire(ctx, 3) })
-	behind.blocked()
-
-	cancel() // which lets in the request behind it
-	s.is(impatient.result(), context.Canceled)
-	s.ok(behindLease().Release(s.ctx))
-	s.refused(sem.TryAcquire(s.ctx, 1))
-	s.ok(small.Release(s.ctx))
-	token := largeLease().Token()
-	state := s.inspect(s.key)
-	s.assert(state.Kind == watchlock.KindSemaphore && state.Size == 3 && len(state.Holders) == 1 &&
-		state.Holders[0].Weight == 3 && state.Holders[0].Token == token, "got %+v", state)
+func TestDeadReaderLapsesWhileLiveOnesStay(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		dying := f.newManager(watchlock.WithTTL(shortTTL))
+		dead := f.mustAcquire(dying.RWMutex(f.key).RLock(f.ctx))
+		live := f.mustAcquire(f.newManager(watchlock.WithTTL(shortTTL)).RWMutex(f.key).RLock(f.ctx))
+		f.requireNoError(dying.Close())
+		watcher := f.newManager()
+		f.eventually("the dead reader lapses", func() bool {
+			state, _ := watcher.Inspect(f.ctx, f.key)
+			return len(state.Holders) == 1
+		})
+		f.awaitRenewal(live)
+		f.requireKeyTaken()
+		f.requireNoError(live.Release(f.ctx))
+		f.requireKeyFree(f.key)
+		f.requireErrorIs(dead.Release(f.ctx), watchlock.ErrLost)
+	})
 }
 
-func deadHoldersPermitsReturn(s *site) {
-	dying := s.manager(watchlock.WithTTL(ttl))
-	s.held(dying.Semaphore(s.key, 4).Acquire(s.ctx, 3))
-	sem := s.manager(watchlock.WithTTL(never), watchlock.WithPollInterval(never)).Semaphore(s.key, 4)
-	s.held(sem.Acquire(s.ctx, 1))
-	s.ok(dying.Close())
-	s.held(sem.Acquire(s.ctx, 3))
-	s.refused(sem.TryAcquire(s.ctx, 1))
+func TestSemaphoreNeverExceedsItsSize(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		room := &occupancy{limit: 5}
+		var turns []func() error
+		for _, weight := range []int{1, 1, 2, 3, 5} {
+			sem := f.newManager().Semaphore(f.key, 5)
+			turns = append(turns, func() error { return sem.Do(f.ctx, weight, room.visit(weight)) })
+		}
+		f.runEachTenTimes(turns...)
+		f.require(f.redis.Exists(f.ctx, f.key).Val() == 0, "permits were left behind")
+	})
 }
 
-func anotherSizeIsAnError(s *site) {
-	m := s.manager()
-	s.held(m.Semaphore(s.key, 3).Acquire(s.ctx, 1))
-	_, err := m.Semaphore(s.key, 4).Acquire(s.ctx, 1)
-	s.says(err, "size 3, not 4")
-	_, err = m.RWMutex(s.key).RLock(s.ctx)
-	s.says(err, "size 3, not 0")
-	s.busy()
+func TestLargeRequestIsNotStarved(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		sem := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(time.Hour)).Semaphore(f.key, 3)
+		small := f.mustAcquire(sem.Acquire(f.ctx, 1))
+		ctx, cancel := context.WithCancel(f.ctx)
+		impatient, _ := f.startShare(1, func(context.Context) (*watchlock.Lease, error) { return sem.Acquire(ctx, 3) })
+		f.requireRefused(sem.TryAcquire(f.ctx, 1))
+		behind, behindLease := f.startShare(2, func(ctx context.Context) (*watchlock.Lease, error) { return sem.Acquire(ctx, 2) })
+		_, largeLease := f.startShare(3, func(ctx context.Context) (*watchlock.Lease, error) { return sem.Acquire(ctx, 3) })
+		behind.requireBlocked()
+
+		cancel() // which lets in the request behind it
+		f.requireErrorIs(impatient.awaitResult(), context.Canceled)
+		f.requireNoError(behindLease().Release(f.ctx))
+		f.requireRefused(sem.TryAcquire(f.ctx, 1))
+		f.requireNoError(small.Release(f.ctx))
+		token := largeLease().Token()
+		state := f.inspect(f.key)
+		f.require(state.Kind == watchlock.KindSemaphore && state.Size == 3 && len(state.Holders) == 1 &&
+			state.Holders[0].Weight == 3 && state.Holders[0].Token == token, "got %+v", state)
+	})
 }
 
-func sharedHoldsCanBeRevokedAndKept(s *site) {
-	m := s.manager(watchlock.WithTTL(ttl), watchlock.WithFencing())
-	sem := m.Semaphore(s.key, 5)
-	revoked, bystander := s.held(sem.Acquire(s.ctx, 3)), s.held(sem.Acquire(s.ctx, 2))
-	s.assert(bystander.Fence() > revoked.Fence() && revoked.Fence() > 0, "the fences did not rise")
-	s.ok(m.Revoke(s.ctx, s.key, revoked.Token()))
-	s.refused(sem.TryAcquire(s.ctx, 1))
-	s.ends(revoked, watchlock.ErrLost)
-	s.is(revoked.Release(s.ctx), watchlock.ErrLost)
+func TestDeadHoldersPermitsReturn(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		dying := f.newManager(watchlock.WithTTL(shortTTL))
+		f.mustAcquire(dying.Semaphore(f.key, 4).Acquire(f.ctx, 3))
+		sem := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(time.Hour)).Semaphore(f.key, 4)
+		f.mustAcquire(sem.Acquire(f.ctx, 1))
+		f.requireNoError(dying.Close())
+		f.mustAcquire(sem.Acquire(f.ctx, 3))
+		f.requireRefused(sem.TryAcquire(f.ctx, 1))
+	})
+}
 
-	s.ok(s.held(m.Semaphore(s.key, 5, watchlock.WithMinHold(never)).TryAcquire(s.ctx, 3)).Release(s.ctx))
-	s.refused(sem.TryAcquire(s.ctx, 1))
-	s.ok(bystander.Release(s.ctx))
-	s.refused(sem.TryAcquire(s.ctx, 3))
-	s.held(sem.TryAcquire(s.ctx, 2))
+func TestAnotherSizeIsAnError(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		m := f.newManager()
+		f.mustAcquire(m.Semaphore(f.key, 3).Acquire(f.ctx, 1))
+		_, err := m.Semaphore(f.key, 4).Acquire(f.ctx, 1)
+		f.requireErrorContains(err, "size 3, not 4")
+		_, err = m.RWMutex(f.key).RLock(f.ctx)
+		f.requireErrorContains(err, "size 3, not 0")
+		f.requireKeyTaken()
+	})
+}
+
+func TestSharedHoldsCanBeRevokedAndKept(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		m := f.newManager(watchlock.WithTTL(shortTTL), watchlock.WithFencing())
+		sem := m.Semaphore(f.key, 5)
+		revoked, bystander := f.mustAcquire(sem.Acquire(f.ctx, 3)), f.mustAcquire(sem.Acquire(f.ctx, 2))
+		f.require(bystander.Fence() > revoked.Fence() && revoked.Fence() > 0, "the fences did not rise")
+		f.requireNoError(m.Revoke(f.ctx, f.key, revoked.Token()))
+		f.requireRefused(sem.TryAcquire(f.ctx, 1))
+		f.awaitLeaseEnd(revoked, watchlock.ErrLost)
+		f.requireErrorIs(revoked.Release(f.ctx), watchlock.ErrLost)
+
+		f.requireNoError(f.mustAcquire(m.Semaphore(f.key, 5, watchlock.WithMinHold(time.Hour)).TryAcquire(f.ctx, 3)).Release(f.ctx))
+		f.requireRefused(sem.TryAcquire(f.ctx, 1))
+		f.requireNoError(bystander.Release(f.ctx))
+		f.requireRefused(sem.TryAcquire(f.ctx, 3))
+		f.mustAcquire(sem.TryAcquire(f.ctx, 2))
+	})
 }
 
 func TestMoreReadersThanOneScriptCallServesAllGetIn(t *testing.T) {
-	s := onRedis(t)
-	const readers = 450
-	rw := s.manager(watchlock.WithTTL(never), watchlock.WithPollInterval(never)).RWMutex(s.key)
-	s.locked(rw.Mutex)
-	var calls []*call
-	for range readers {
-		calls = append(calls, s.start(func() error {
-			_, err := rw.RLock(s.ctx)
-			return err
-		}))
+	onRedis(t, func(f *fixture) {
+		const readers = 450
+		rw := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(time.Hour)).RWMutex(f.key)
+		f.mustLock(rw.Mutex)
+		var calls []*call
+		for range readers {
+			calls = append(calls, f.startCall(func() error {
+				_, err := rw.RLock(f.ctx)
+				return err
+			}))
+		}
+		f.awaitWaiters(f.key, readers)
+		f.requireNoError(rw.Unlock(f.ctx))
+		for _, c := range calls {
+			f.requireNoError(c.awaitResult())
+		}
+	})
+}
+
+// addDeadSharers leaves n holders of a shared lock, who lapse a millisecond apart.
+func (f *fixture) addDeadSharers(key string, size, n int) {
+	for i := range n {
+		f.requireNoError(f.redis.Eval(f.ctx, scripts.Acquire, []string{key}, fmt.Sprint("dead", i), 30+i, "size", size).Err())
 	}
-	s.queued(s.key, readers)
-	s.ok(rw.Unlock(s.ctx))
-	for _, c := range calls {
-		s.ok(c.result())
-	}
+}
+
+func TestWriterEntersAsTheLastDeadReaderLapses(t *testing.T) {
+	onRedis(t, func(f *fixture) {
+		mu := f.newMutex()
+		for range 30 {
+			f.addDeadSharers(f.key, 0, 3)
+			f.requireNoError(mu.Do(f.ctx, func(context.Context) error { return nil }))
+		}
+	})
+}
+
+func TestNoPermitLeaksAsTheLastDeadHolderLapses(t *testing.T) {
+	onRedis(t, func(f *fixture) {
+		sem := f.newManager().Semaphore(f.key, 2)
+		for range 40 {
+			f.addDeadSharers(f.key, 2, 2)
+			first := f.mustAcquire(sem.Acquire(f.ctx, 1))
+			second := f.mustAcquire(sem.Acquire(f.ctx, 1))
+			f.requireNoError(first.Release(f.ctx))
+			f.requireNoError(second.Release(f.ctx))
+		}
+	})
 }

@@ -21,342 +21,349 @@ import (
 	"github.com/watchlock/watchlock/scripts"
 )
 
-// patient waiters ask Redis again only when a message or a seen expiry tells them to.
-var patient = []watchlock.Option{watchlock.WithTTL(never), watchlock.WithPollInterval(never)}
-
-// settled waits until a single server has n waiters on the site's key and a live
+// settled waits until a single server has n waiters on the fixture's key and a live
 // subscription, and count has stopped moving.
-func (s *site) settled(n int, count func() int) {
-	s.Helper()
-	s.queued(s.key, n)
-	s.eventually("the waiter is subscribed", func() bool { return len(s.redis.PubSubChannels(s.ctx, "*").Val()) > 0 })
-	s.eventually("the waiter is quiet", func() bool {
+func (f *fixture) settled(n int, count func() int) {
+	f.Helper()
+	f.awaitWaiters(f.key, n)
+	f.eventually("the waiter is subscribed", func() bool { return len(f.redis.PubSubChannels(f.ctx, "*").Val()) > 0 })
+	f.eventually("the waiter is quiet", func() bool {
 		before := count()
 		time.Sleep(500 * time.Millisecond)
 		return count() == before
 	})
 }
 
-func waitersAreServedInOrder(s *site) {
-	holder := s.locked(s.mutex())
-	shared := s.manager()
-	served := make(chan int, 5)
-	var calls []*call
-	for i, ownTTL := range []time.Duration{never, ttl, ttl * 3 / 2, ttl, never} {
-		m := shared
-		if i%2 == 1 {
-			m = s.manager()
+func TestWaitersAreServedInOrder(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		holder := f.mustLock(f.newMutex())
+		shared := f.newManager()
+		served := make(chan int, 5)
+		var calls []*call
+		for i, ownTTL := range []time.Duration{time.Hour, shortTTL, shortTTL * 3 / 2, shortTTL, time.Hour} {
+			m := shared
+			if i%2 == 1 {
+				m = f.newManager()
+			}
+			mu := m.Mutex(f.key, watchlock.WithTTL(ownTTL), watchlock.WithLabel(fmt.Sprint(i)))
+			calls = append(calls, f.startCall(func() error {
+				return mu.Do(f.ctx, func(context.Context) error { served <- i; return nil })
+			}))
+			f.awaitWaiters(f.key, i+1)
 		}
-		mu := m.Mutex(s.key, watchlock.WithTTL(ownTTL), watchlock.WithLabel(fmt.Sprint(i)))
-		calls = append(calls, s.start(func() error {
-			return mu.Do(s.ctx, func(context.Context) error { served <- i; return nil })
-		}))
-		s.queued(s.key, i+1)
-	}
-	time.Sleep(2 * ttl)
-	for i, waiter := range s.inspect(s.key).Waiters {
-		s.assert(waiter.Label == fmt.Sprint(i) && waiter.Status == watchlock.StatusWaiting, "waiter %d shows as %+v", i, waiter)
-	}
-	s.ok(holder.Unlock(s.ctx))
-	for i, c := range calls {
-		s.ok(c.result())
-		s.assert(<-served == i, "waiter %d was served out of turn", i)
-	}
+		time.Sleep(2 * shortTTL)
+		for i, waiter := range f.inspect(f.key).Waiters {
+			f.require(waiter.Label == fmt.Sprint(i) && waiter.Status == watchlock.StatusWaiting, "waiter %d shows as %+v", i, waiter)
+		}
+		f.requireNoError(holder.Unlock(f.ctx))
+		for i, c := range calls {
+			f.requireNoError(c.awaitResult())
+			f.require(<-served == i, "waiter %d was served out of turn", i)
+		}
+	})
 }
 
-func releaseHandsOffWithoutPolling(s *site) {
-	holder := s.locked(s.mutex(patient...))
-	waiter := s.mutex(patient...)
-	waiting := s.startLock(waiter)
-	s.queued(s.key, 1)
-	s.ok(holder.Unlock(s.ctx))
-	s.is(holder.TryLock(s.ctx), watchlock.ErrLocked)
-	s.ok(waiting.result())
-	s.ok(waiter.Unlock(s.ctx))
-	s.assert(s.redis.Exists(s.ctx, s.key, keyname.Queue(s.key)).Val() == 0, "keys were left behind")
+func TestReleaseHandsOffWithoutPolling(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		holder := f.mustLock(f.newMutex(withoutPolling...))
+		waiter := f.newMutex(withoutPolling...)
+		waiting := f.startLock(waiter)
+		f.awaitWaiters(f.key, 1)
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireErrorIs(holder.TryLock(f.ctx), watchlock.ErrLocked)
+		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(waiter.Unlock(f.ctx))
+		f.require(f.redis.Exists(f.ctx, f.key, keyname.Queue(f.key)).Val() == 0, "keys were left behind")
+	})
 }
 
-func fenceRisesThroughHandOffs(s *site) {
-	var last atomic.Int64
-	var turns []func() error
-	for range 3 {
-		mu := s.mutex(watchlock.WithFencing())
-		turns = append(turns, func() error {
-			return mu.Do(s.ctx, func(context.Context) error {
-				if fence := mu.Lease().Fence(); last.Swap(fence) >= fence {
-					return fmt.Errorf("fence %d did not rise", fence)
-				}
-				return nil
+func TestFenceRisesThroughHandOffs(t *testing.T) {
+	onEveryDeploymentButQuorum(t, func(f *fixture) {
+		var last atomic.Int64
+		var turns []func() error
+		for range 3 {
+			mu := f.newMutex(watchlock.WithFencing())
+			turns = append(turns, func() error {
+				return mu.Do(f.ctx, func(context.Context) error {
+					if fence := mu.Lease().Fence(); last.Swap(fence) >= fence {
+						return fmt.Errorf("fence %d did not rise", fence)
+					}
+					return nil
+				})
 			})
-		})
-	}
-	s.repeatedly(turns...)
+		}
+		f.runEachTenTimes(turns...)
+	})
 }
 
 func TestHandOffNeedsNoRoundTripAndWakesOneWaiter(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		holder := s.locked(s.mutex(patient...))
-		m, proxy := s.proxied(patient...)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		holder := f.mustLock(f.newMutex(withoutPolling...))
+		m, proxy := f.newProxiedManager(withoutPolling...)
 		requests := proxy.Counter("evalsha")
 		var calls []*call
 		for i := range 5 {
-			calls = append(calls, s.startLock(m.Mutex(s.key)))
-			s.queued(s.key, i+1)
+			calls = append(calls, f.startLock(m.Mutex(f.key)))
+			f.awaitWaiters(f.key, i+1)
 		}
-		s.settled(5, requests)
+		f.settled(5, requests)
 		before := requests()
-		s.ok(holder.Unlock(s.ctx))
-		s.ok(calls[0].result())
-		calls[1].blocked()
-		s.assert(requests() == before, "the waiters sent %d requests", requests()-before)
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireNoError(calls[0].awaitResult())
+		calls[1].requireBlocked()
+		f.require(requests() == before, "the waiters sent %d requests", requests()-before)
 	})
 }
 
 func TestTryLockDoesNotJumpTheQueue(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		s.ok(s.redis.Set(s.ctx, s.key, "foreign", 0).Err())
-		waiting := s.startLock(s.mutex(patient...))
-		s.queued(s.key, 1)
-		s.erase(s.key)
-		s.busy()
-		s.ok(waiting.result())
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		f.requireNoError(f.redis.Set(f.ctx, f.key, "foreign", 0).Err())
+		waiting := f.startLock(f.newMutex(withoutPolling...))
+		f.awaitWaiters(f.key, 1)
+		f.deleteKey(f.key)
+		f.requireKeyTaken()
+		f.requireNoError(waiting.awaitResult())
 	})
 }
 
 func TestCancelledWaiterLeavesTheQueue(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		s.locked(s.mutex(patient...))
-		ctx, cancel := context.WithCancel(s.ctx)
-		mu := s.mutex(patient...)
-		waiting := s.start(func() error { return mu.Lock(ctx) })
-		s.queued(s.key, 1)
-		s.assert(s.redis.PTTL(s.ctx, keyname.Queue(s.key)).Val() > 0, "the queue would never expire")
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		f.mustLock(f.newMutex(withoutPolling...))
+		ctx, cancel := context.WithCancel(f.ctx)
+		mu := f.newMutex(withoutPolling...)
+		waiting := f.startCall(func() error { return mu.Lock(ctx) })
+		f.awaitWaiters(f.key, 1)
+		f.require(f.redis.PTTL(f.ctx, keyname.Queue(f.key)).Val() > 0, "the queue would never expire")
 		cancel()
-		s.is(waiting.result(), context.Canceled)
-		s.eventually("only the lock is left", func() bool { return slices.Equal(s.keys(), []string{s.key}) })
+		f.requireErrorIs(waiting.awaitResult(), context.Canceled)
+		f.eventually("only the lock is left", func() bool { return slices.Equal(f.storedKeys(), []string{f.key}) })
 	})
 }
 
 func TestGrantThatRacedACancellationIsPassedOn(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		holder := s.locked(s.mutex(patient...))
-		m, proxy := s.proxied(patient...)
-		ctx, cancel := context.WithCancel(s.ctx)
-		first := s.start(func() error { return m.Mutex(s.key).Lock(ctx) })
-		s.settled(1, proxy.Counter("evalsha"))
-		second := s.startLock(s.mutex(patient...))
-		s.queued(s.key, 2)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		holder := f.mustLock(f.newMutex(withoutPolling...))
+		m, proxy := f.newProxiedManager(withoutPolling...)
+		ctx, cancel := context.WithCancel(f.ctx)
+		first := f.startCall(func() error { return m.Mutex(f.key).Lock(ctx) })
+		f.settled(1, proxy.Counter("evalsha"))
+		second := f.startLock(f.newMutex(withoutPolling...))
+		f.awaitWaiters(f.key, 2)
 
 		grant := proxy.Hold(faultproxy.Message, "granted")
-		s.ok(holder.Unlock(s.ctx))
-		s.await("the grant is on its way", grant.Sprung)
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.await("the grant is on its way", grant.Sprung)
 		cancel()
-		s.is(first.result(), context.Canceled)
-		s.ok(second.result())
+		f.requireErrorIs(first.awaitResult(), context.Canceled)
+		f.requireNoError(second.awaitResult())
 		grant.Release()
 	})
 }
 
 func TestGrantCountsFromTheRefreshThatArrived(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		const ttl, grace = 3 * ttl, ttl / 4
-		holder := s.locked(s.mutex(patient...))
-		m, proxy := s.proxied(watchlock.WithTTL(ttl), watchlock.WithGrace(grace), watchlock.WithPollInterval(never))
-		mu := m.Mutex(s.key)
-		waiting := s.startLock(mu)
-		s.settled(1, proxy.Counter("evalsha"))
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		const shortTTL, grace = 3 * shortTTL, shortTTL / 4
+		holder := f.mustLock(f.newMutex(withoutPolling...))
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(shortTTL), watchlock.WithGrace(grace), watchlock.WithPollInterval(time.Hour))
+		mu := m.Mutex(f.key)
+		waiting := f.startLock(mu)
+		f.settled(1, proxy.Counter("evalsha"))
 
-		refresh, renewal := proxy.Hold(faultproxy.Request, acquireCall), proxy.Hold(faultproxy.Request, extendCall)
-		s.await("a refresh is stuck", refresh.Sprung)
-		s.ok(holder.Unlock(s.ctx))
-		s.ok(waiting.result())
+		refresh, renewal := proxy.Hold(faultproxy.Request, acquireSHA), proxy.Hold(faultproxy.Request, extendSHA)
+		f.await("a refresh is stuck", refresh.Sprung)
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireNoError(waiting.awaitResult())
 		deadline := mu.Lease().Deadline()
-		left := s.redis.PTTL(s.ctx, s.key).Val()
+		left := f.redis.PTTL(f.ctx, f.key).Val()
 		expiry := time.Now().Add(left)
-		s.assert(expiry.Sub(deadline) > grace-5*time.Millisecond, "the lease ends only %v before the key", expiry.Sub(deadline))
+		f.require(expiry.Sub(deadline) > grace-5*time.Millisecond, "the lease ends only %v before the key", expiry.Sub(deadline))
 		renewal.Release()
 
 		// The refresh crosses the grant and even the Unlock, yet leaves nothing.
-		s.ok(mu.Unlock(s.ctx))
+		f.requireNoError(mu.Unlock(f.ctx))
 		refresh.Release()
-		s.ok(m.Close())
-		s.noKeysLeft()
+		f.requireNoError(m.Close())
+		f.awaitNoKeys()
 	})
 }
 
 func TestGrantOlderThanARefusedRefreshIsIgnored(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		holder := s.locked(s.mutex(patient...))
-		m, proxy := s.proxied(watchlock.WithTTL(never))
-		requests := proxy.Counter(acquireCall)
-		waiting := s.startLock(m.Mutex(s.key))
-		s.settled(1, requests)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		holder := f.mustLock(f.newMutex(withoutPolling...))
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour))
+		requests := proxy.Counter(acquireSHA)
+		waiting := f.startLock(m.Mutex(f.key))
+		f.settled(1, requests)
 
 		// The grant is made and lost to an intruder, with no refresh in between.
-		grant, refresh := proxy.Hold(faultproxy.Message, "granted"), proxy.Hold(faultproxy.Request, acquireCall)
-		s.await("a refresh is stuck", refresh.Sprung)
-		s.ok(holder.Unlock(s.ctx))
-		s.await("the grant is on its way", grant.Sprung)
-		s.ok(s.redis.Set(s.ctx, s.key, "an intruder", 0).Err())
+		grant, refresh := proxy.Hold(faultproxy.Message, "granted"), proxy.Hold(faultproxy.Request, acquireSHA)
+		f.await("a refresh is stuck", refresh.Sprung)
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.await("the grant is on its way", grant.Sprung)
+		f.requireNoError(f.redis.Set(f.ctx, f.key, "an intruder", 0).Err())
 		before := requests()
 		refresh.Release()
-		s.eventually("the waiter has heard that it is queued", func() bool { return requests() > before })
+		f.eventually("the waiter has heard that it is queued", func() bool { return requests() > before })
 		grant.Release()
-		waiting.blocked()
+		waiting.requireBlocked()
 	})
 }
 
 func TestWaiterWakesAtTheExpiryThatItSaw(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		s.ok(s.redis.Set(s.ctx, s.key, "a crashed holder", ttl/2).Err())
-		s.locked(s.mutex(patient...))
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		f.requireNoError(f.redis.Set(f.ctx, f.key, "a crashed holder", shortTTL/2).Err())
+		f.mustLock(f.newMutex(withoutPolling...))
 	})
 }
 
 func TestWaiterKeepsTheExpiryThatItSawWhenTheOneAheadGetsAPermit(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		live := s.held(s.manager().Semaphore(s.key, 2).Acquire(s.ctx, 1))
-		s.ok(s.redis.Eval(s.ctx, scripts.Acquire, []string{s.key}, "dead", (2 * ttl).Milliseconds(), "size", 2).Err())
-		sem := s.manager(patient...).Semaphore(s.key, 2)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		live := f.mustAcquire(f.newManager().Semaphore(f.key, 2).Acquire(f.ctx, 1))
+		f.requireNoError(f.redis.Eval(f.ctx, scripts.Acquire, []string{f.key}, "dead", (2 * shortTTL).Milliseconds(), "size", 2).Err())
+		sem := f.newManager(withoutPolling...).Semaphore(f.key, 2)
 		var calls []*call
 		for i := range 2 {
-			calls = append(calls, s.start(func() error { _, err := sem.Acquire(s.ctx, 1); return err }))
-			s.queued(s.key, i+1)
-			calls[i].blocked()
+			calls = append(calls, f.startCall(func() error { _, err := sem.Acquire(f.ctx, 1); return err }))
+			f.awaitWaiters(f.key, i+1)
+			calls[i].requireBlocked()
 		}
-		s.ok(live.Release(s.ctx))
-		s.ok(errors.Join(calls[0].result(), calls[1].result()))
+		f.requireNoError(live.Release(f.ctx))
+		f.requireNoError(errors.Join(calls[0].awaitResult(), calls[1].awaitResult()))
 	})
 }
 
 func TestWaiterThatMissedItsGrantKeepsPollingWhenAnotherJoins(t *testing.T) {
-	s := onRedis(t)
-	holder, ahead := s.locked(s.mutex()), s.mutex()
-	waiting := s.startLock(ahead)
-	s.queued(s.key, 1)
-	m := s.withoutChannels("*", watchlock.WithTTL(never))
-	missing := s.startLock(m.Mutex(s.key))
-	s.queued(s.key, 2)
-	missing.blocked()
-	s.ok(holder.Unlock(s.ctx))
-	s.ok(waiting.result())
-	s.ok(ahead.Unlock(s.ctx)) // which empties the queue
-	s.startLock(m.Mutex(s.key))
-	s.ok(missing.result())
+	onRedis(t, func(f *fixture) {
+		holder, ahead := f.mustLock(f.newMutex()), f.newMutex()
+		waiting := f.startLock(ahead)
+		f.awaitWaiters(f.key, 1)
+		m := f.newManagerWithoutChannels("*", watchlock.WithTTL(time.Hour))
+		missing := f.startLock(m.Mutex(f.key))
+		f.awaitWaiters(f.key, 2)
+		missing.requireBlocked()
+		f.requireNoError(holder.Unlock(f.ctx))
+		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(ahead.Unlock(f.ctx)) // which empties the queue
+		f.startLock(m.Mutex(f.key))
+		f.requireNoError(missing.awaitResult())
+	})
 }
 
 func TestEachWaiterInTurnPollsForAForeignRelease(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		s.ok(s.redis.Set(s.ctx, s.key, "foreign", 0).Err())
-		m := s.manager(watchlock.WithTTL(never), watchlock.WithPollInterval(50*time.Millisecond))
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		f.requireNoError(f.redis.Set(f.ctx, f.key, "foreign", 0).Err())
+		m := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(50*time.Millisecond))
 		var calls []*call
 		for i := range 3 {
-			calls = append(calls, s.startLock(m.Mutex(s.key)))
-			s.queued(s.key, i+1)
+			calls = append(calls, f.startLock(m.Mutex(f.key)))
+			f.awaitWaiters(f.key, i+1)
 		}
 		for _, c := range calls {
-			c.blocked()
-			s.erase(s.key)
-			s.ok(c.result())
+			c.requireBlocked()
+			f.deleteKey(f.key)
+			f.requireNoError(c.awaitResult())
 		}
 	})
 }
 
 func TestReleaseBeforeTheSubscriptionIsNotMissed(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		holder := s.locked(s.mutex(patient...))
-		m, proxy := s.proxied(patient...)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		holder := f.mustLock(f.newMutex(withoutPolling...))
+		m, proxy := f.newProxiedManager(withoutPolling...)
 		subscribe := proxy.Hold(faultproxy.Request, "subscribe")
-		waiting := s.startLock(m.Mutex(s.key))
-		s.queued(s.key, 1)
-		s.ok(holder.Unlock(s.ctx))
+		waiting := f.startLock(m.Mutex(f.key))
+		f.awaitWaiters(f.key, 1)
+		f.requireNoError(holder.Unlock(f.ctx))
 		subscribe.Release()
-		s.ok(waiting.result())
+		f.requireNoError(waiting.awaitResult())
 	})
 }
 
 func TestBrokenOrSilentSubscriptionIsReplaced(t *testing.T) {
-	onEachServer(t, func(s *site) {
-		m, proxy := s.proxied(patient...)
-		holder, waiter := s.mutex(patient...), m.Mutex(s.key)
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager(withoutPolling...)
+		holder, waiter := f.newMutex(withoutPolling...), m.Mutex(f.key)
 		for _, fault := range []func(faultproxy.Target, string) *faultproxy.Trap{proxy.Lose, proxy.Hold} {
-			s.locked(holder)
-			waiting := s.startLock(waiter)
-			s.settled(1, proxy.Counter("evalsha"))
+			f.mustLock(holder)
+			waiting := f.startLock(waiter)
+			f.settled(1, proxy.Counter("evalsha"))
 			grant := fault(faultproxy.Message, "granted")
-			s.ok(holder.Unlock(s.ctx))
-			s.await("the grant is caught", grant.Sprung)
-			s.ok(waiting.result())
-			s.ok(waiter.Unlock(s.ctx))
+			f.requireNoError(holder.Unlock(f.ctx))
+			f.await("the grant is caught", grant.Sprung)
+			f.requireNoError(waiting.awaitResult())
+			f.requireNoError(waiter.Unlock(f.ctx))
 		}
 	})
 }
 
-// withoutChannels returns a Manager whose user may touch only the given keys, and no channel.
-func (s *site) withoutChannels(keys string, opts ...watchlock.Option) *watchlock.Manager {
-	s.ok(s.redis.Do(s.ctx, "acl", "setuser", "worker", "on", ">secret", "~"+keys, "resetchannels", "+@all").Err())
-	client := redis.NewClient(&redis.Options{Addr: s.addr, Username: "worker", Password: "secret"})
-	s.Cleanup(func() { _ = client.Close() })
-	return s.closeAtEnd(watchlock.New(client, opts...))
+// newManagerWithoutChannels returns a Manager whose user may touch only the given keys, and no channel.
+func (f *fixture) newManagerWithoutChannels(keys string, opts ...watchlock.Option) *watchlock.Manager {
+	f.requireNoError(f.redis.Do(f.ctx, "acl", "setuser", "worker", "on", ">secret", "~"+keys, "resetchannels", "+@all").Err())
+	client := redis.NewClient(&redis.Options{Addr: f.servers[0].addr, Username: "worker", Password: "secret"})
+	f.Cleanup(func() { _ = client.Close() })
+	return f.closeAtEnd(watchlock.New(client, opts...))
 }
 
 func TestWaitingWorksWithoutChannelRights(t *testing.T) {
-	s := onRedis(t)
-	m := s.withoutChannels("jobs:*", watchlock.WithTTL(never), watchlock.WithPollInterval(10*time.Millisecond), watchlock.WithFencing())
-	room := &occupancy{limit: 1}
-	turn := func() error { return m.Mutex("jobs:daily").Do(s.ctx, room.visit(1)) }
-	s.repeatedly(turn, turn, turn)
+	onRedis(t, func(f *fixture) {
+		m := f.newManagerWithoutChannels("jobs:*", watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(10*time.Millisecond), watchlock.WithFencing())
+		room := &occupancy{limit: 1}
+		turn := func() error { return m.Mutex("jobs:daily").Do(f.ctx, room.visit(1)) }
+		f.runEachTenTimes(turn, turn, turn)
+	})
 }
 
 func TestManyWaitersAreQuietOnFewConnections(t *testing.T) {
-	s := onRedis(t)
-	const keys, waitersEach = 10, 50
-	holders := s.manager(patient...)
-	m, proxy := s.proxied(watchlock.WithTTL(never))
-	var group errgroup.Group
-	var held []*watchlock.Mutex
-	for k := range keys {
-		key := fmt.Sprint(s.key, k)
-		held = append(held, s.locked(holders.Mutex(key)))
-		for range waitersEach {
-			group.Go(func() error { return m.Mutex(key).Do(s.ctx, func(context.Context) error { return nil }) })
+	onRedis(t, func(f *fixture) {
+		const keys, waitersEach = 10, 50
+		holders := f.newManager(withoutPolling...)
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour))
+		var group errgroup.Group
+		var held []*watchlock.Mutex
+		for k := range keys {
+			key := fmt.Sprint(f.key, k)
+			held = append(held, f.mustLock(holders.Mutex(key)))
+			for range waitersEach {
+				group.Go(func() error { return m.Mutex(key).Do(f.ctx, func(context.Context) error { return nil }) })
+			}
+			f.awaitWaiters(key, waitersEach)
 		}
-		s.queued(key, waitersEach)
-	}
-	requests, subscriptions, began := proxy.Counter("evalsha"), proxy.Counter("subscribe"), time.Now()
-	time.Sleep(3 * time.Second)
-	// Each key is polled once a second, and each new subscription prompts every waiter once.
-	sent, most := requests(), keys*(int(time.Since(began).Seconds())+2)+keys*waitersEach*(1+subscriptions())
-	s.assert(sent <= most, "%d requests were sent, want at most %d", sent, most)
+		requests, subscriptions, began := proxy.Counter("evalsha"), proxy.Counter("subscribe"), time.Now()
+		time.Sleep(3 * time.Second)
+		// Each key is polled once a second, and each new subscription prompts every waiter once.
+		sent, most := requests(), keys*(int(time.Since(began).Seconds())+2)+keys*waitersEach*(1+subscriptions())
+		f.require(sent <= most, "%d requests were sent, want at most %d", sent, most)
 
-	for _, mu := range held {
-		s.ok(mu.Unlock(s.ctx))
-	}
-	s.ok(group.Wait())
-	s.assert(proxy.PeakConnections() <= 12, "%d connections were open at once", proxy.PeakConnections())
+		for _, mu := range held {
+			f.requireNoError(mu.Unlock(f.ctx))
+		}
+		f.requireNoError(group.Wait())
+		f.require(proxy.PeakConnections() <= 12, "%d connections were open at once", proxy.PeakConnections())
+	})
 }
 
 func TestUncontendedLockPublishesNothingAndMakesNoOtherKey(t *testing.T) {
-	s := onRedis(t)
-	mu := s.locked(s.mutex())
-	s.busy()
-	s.assert(slices.Equal(s.keys(), []string{s.key}), "the keys are %q", s.keys())
-	s.assert(s.redis.Get(s.ctx, s.key).Val() == mu.Lease().Token(), "the value is not the token")
-	s.ok(mu.Unlock(s.ctx))
-	stats := s.redis.Info(s.ctx, "commandstats").Val()
-	s.assert(strings.Contains(stats, "cmdstat_del") && !strings.Contains(stats, "publish") && !strings.Contains(stats, "subscribe"), "the server ran:\n%s", stats)
+	onRedis(t, func(f *fixture) {
+		mu := f.mustLock(f.newMutex())
+		f.requireKeyTaken()
+		f.require(slices.Equal(f.storedKeys(), []string{f.key}), "the keys are %q", f.storedKeys())
+		f.require(f.redis.Get(f.ctx, f.key).Val() == mu.Lease().Token(), "the value is not the token")
+		f.requireNoError(mu.Unlock(f.ctx))
+		stats := f.redis.Info(f.ctx, "commandstats").Val()
+		f.require(strings.Contains(stats, "cmdstat_del") && !strings.Contains(stats, "publish") && !strings.Contains(stats, "subscribe"), "the server ran:\n%s", stats)
+	})
 }
 
 func TestRandomLockCancelAndDroppedConnectionsLeaveNothing(t *testing.T) {
-	onEachServer(t, func(s *site) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
 		const seed, processes, goroutines, turns = 1, 3, 3, 25
 		room := &occupancy{limit: 1}
 		var holds, cancellations atomic.Int64
 		var group errgroup.Group
 		for p := range processes {
-			m, proxy := s.proxied(watchlock.WithTTL(testredis.Patience/3), watchlock.WithPollInterval(50*time.Millisecond))
+			m, proxy := f.newProxiedManager(watchlock.WithTTL(testredis.Patience/3), watchlock.WithPollInterval(50*time.Millisecond))
 			for g := range goroutines {
-				random, mu := rand.New(rand.NewPCG(seed, uint64(p*goroutines+g))), m.Mutex(s.key)
+				random, mu := rand.New(rand.NewPCG(seed, uint64(p*goroutines+g))), m.Mutex(f.key)
 				group.Go(func() error {
 					for range turns {
 						limit := testredis.Patience
@@ -366,7 +373,7 @@ func TestRandomLockCancelAndDroppedConnectionsLeaveNothing(t *testing.T) {
 						if random.IntN(8) == 0 {
 							proxy.Cut()
 						}
-						ctx, cancel := context.WithTimeout(s.ctx, limit)
+						ctx, cancel := context.WithTimeout(f.ctx, limit)
 						err := mu.Do(ctx, room.visit(1))
 						cancel()
 						switch {
@@ -382,8 +389,8 @@ func TestRandomLockCancelAndDroppedConnectionsLeaveNothing(t *testing.T) {
 				})
 			}
 		}
-		s.ok(group.Wait())
-		s.assert(holds.Load() > 0 && cancellations.Load() > 0, "%d holds and %d cancellations", holds.Load(), cancellations.Load())
-		s.noKeysLeft()
+		f.requireNoError(group.Wait())
+		f.require(holds.Load() > 0 && cancellations.Load() > 0, "%d holds and %d cancellations", holds.Load(), cancellations.Load())
+		f.awaitNoKeys()
 	})
 }

@@ -1,5 +1,5 @@
-// Package faultproxy is a TCP proxy on loopback that breaks connections in the
-// ways that networks do.
+// Package faultproxy is a proxy that breaks connections in the ways that
+// networks do. It runs on loopback, or in memory for a testing/synctest bubble.
 package faultproxy
 
 import (
@@ -10,14 +10,20 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/memnet"
 )
+
+// maxInTransit is how many chunks a delay can keep on their way in one direction
+// of a connection. Further ones wait for room, as they would for a TCP window.
+const maxInTransit = 1024
 
 // A Proxy forwards connections to one server until the test ends.
 type Proxy struct {
-	target   string
-	listener net.Listener
-	done     chan struct{}
-	running  sync.WaitGroup
+	dialServer func() (net.Conn, error)
+	addr       net.Addr // nil in memory
+	done       chan struct{}
+	running    sync.WaitGroup
 
 	mu        sync.Mutex // also guards the links' fields
 	links     map[*link]bool
@@ -43,10 +49,22 @@ func Start(t testing.TB, target string) *Proxy {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := &Proxy{target: target, listener: listener, done: make(chan struct{}), links: map[*link]bool{}, counts: map[string]int{}}
-	p.running.Go(p.accept)
+	p := newProxy(t, func() (net.Conn, error) { return net.DialTimeout("tcp", target, time.Second) })
+	p.addr = listener.Addr()
+	p.running.Go(func() { p.accept(listener) })
+	t.Cleanup(func() { _ = listener.Close() })
+	return p
+}
+
+// StartInMemory runs a proxy that opens no socket, and so works in a bubble.
+// Clients reach it only through Dial.
+func StartInMemory(t testing.TB, dialServer func() net.Conn) *Proxy {
+	return newProxy(t, func() (net.Conn, error) { return dialServer(), nil })
+}
+
+func newProxy(t testing.TB, dialServer func() (net.Conn, error)) *Proxy {
+	p := &Proxy{dialServer: dialServer, done: make(chan struct{}), links: map[*link]bool{}, counts: map[string]int{}}
 	t.Cleanup(func() {
-		_ = listener.Close()
 		close(p.done)
 		p.Refuse(true)
 		p.running.Wait()
@@ -54,8 +72,8 @@ func Start(t testing.TB, target string) *Proxy {
 	return p
 }
 
-// Addr returns the address that clients connect to.
-func (p *Proxy) Addr() string { return p.listener.Addr().String() }
+// Addr returns the address that clients connect to. A proxy in memory has none.
+func (p *Proxy) Addr() string { return p.addr.String() }
 
 // Dial connects to the proxy, for use as a client's dialer. While the proxy
 // refuses, it fails as it would at a closed port. (Closing the real port would
@@ -64,8 +82,13 @@ func (p *Proxy) Dial(ctx context.Context, network, _ string) (net.Conn, error) {
 	p.mu.Lock()
 	refusing := p.refusing
 	p.mu.Unlock()
-	if refusing {
-		return nil, &net.OpError{Op: "dial", Net: network, Addr: p.listener.Addr(), Err: syscall.ECONNREFUSED}
+	switch {
+	case refusing:
+		return nil, &net.OpError{Op: "dial", Net: network, Addr: p.addr, Err: syscall.ECONNREFUSED}
+	case p.addr == nil:
+		near, far := memnet.Pipe()
+		p.running.Go(func() { p.serve(far) })
+		return near, nil
 	}
 	return new(net.Dialer).DialContext(ctx, network, p.Addr())
 }
@@ -106,7 +129,8 @@ func (p *Proxy) Silence() {
 	}
 }
 
-// Delay holds back each chunk of traffic, in each direction, for d.
+// Delay makes traffic take d to pass, in each direction. Chunks travel side by
+// side and in order, so a round trip takes 2d however many it has.
 func (p *Proxy) Delay(d time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -133,9 +157,9 @@ func (p *Proxy) Counter(text string) func() int {
 	}
 }
 
-func (p *Proxy) accept() {
+func (p *Proxy) accept(listener net.Listener) {
 	for {
-		client, err := p.listener.Accept()
+		client, err := listener.Accept()
 		if err != nil {
 			return
 		}
@@ -145,7 +169,7 @@ func (p *Proxy) accept() {
 
 func (p *Proxy) serve(client net.Conn) {
 	defer client.Close()
-	server, err := net.DialTimeout("tcp", p.target, time.Second)
+	server, err := p.dialServer()
 	if err != nil {
 		return
 	}
@@ -174,7 +198,21 @@ func (l *link) close() {
 	_ = l.server.Close()
 }
 
+// A parcel is a chunk on its way.
+type parcel struct {
+	chunk []byte
+	due   time.Time
+}
+
+// pump forwards one direction of a link. It returns once from has closed and
+// what it sent before has arrived.
 func (p *Proxy) pump(l *link, from, to net.Conn) {
+	inTransit := make(chan parcel, maxInTransit)
+	var delivering sync.WaitGroup
+	delivering.Go(func() { p.deliver(inTransit, to) })
+	defer delivering.Wait()
+	defer close(inTransit)
+
 	buffer := make([]byte, 64<<10)
 	for {
 		n, err := from.Read(buffer)
@@ -188,10 +226,19 @@ func (p *Proxy) pump(l *link, from, to net.Conn) {
 		if trap != nil && !trap.spring(l, p.done) {
 			return
 		}
-		time.Sleep(delay)
-		if _, err := to.Write(buffer[:n]); err != nil {
-			return
+		inTransit <- parcel{bytes.Clone(buffer[:n]), time.Now().Add(delay)}
+	}
+}
+
+func (p *Proxy) deliver(inTransit <-chan parcel, to net.Conn) {
+	for next := range inTransit {
+		if wait := time.Until(next.due); wait > 0 {
+			select {
+			case <-time.After(wait):
+			case <-p.done:
+			}
 		}
+		_, _ = to.Write(next.chunk) // if to has closed, the pump that reads it ends the link
 	}
 }
 
