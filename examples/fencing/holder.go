@@ -59,10 +59,13 @@ func checkAndWrite(ctx context.Context, lease *watchlock.Lease, report store) er
 
 	// Under the lease's context the write would often be cancelled in time, but
 	// not if it had passed the last check. ctx stands for that case.
-	verdict, err := report.write(ctx, lease.Fence(), "stale report")
-	if err != nil {
+	switch err := report.write(ctx, lease.Fence(), "stale report"); {
+	case errors.Is(err, errRefused): // what this example is here to show
+		fmt.Println(`writes "stale report":`, err)
+	case err != nil:
 		return err
+	default:
+		fmt.Println(`writes "stale report": accepted`)
 	}
-	fmt.Println(verdict)
 	return nil
 }

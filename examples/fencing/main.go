@@ -80,11 +80,10 @@ func overtake(ctx context.Context, client *redis.Client, key string, holder *chi
 	return locks.Mutex(key).Do(ctx, func(ctx context.Context) error {
 		lease, _ := watchlock.FromContext(ctx)
 		story.tell("rival", fmt.Sprint("holds the lock, as the holder's has expired, with fence ", lease.Fence()))
-		verdict, err := report.write(ctx, lease.Fence(), "fresh report")
-		if err != nil {
+		if err := report.write(ctx, lease.Fence(), "fresh report"); err != nil {
 			return err
 		}
-		story.tell("rival", verdict)
+		story.tell("rival", `writes "fresh report": accepted`)
 
 		if err := holder.resumeToEnd(); err != nil {
 			return errors.Join(err, context.Cause(ctx))

@@ -4,14 +4,17 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/redis/go-redis/v9"
 )
 
-// The comparison and the write must be one step. In SQL that is
-//
-//	UPDATE reports SET value = $2, fence = $1 WHERE id = $3 AND fence <= $1
+var errRefused = errors.New("REFUSED")
+
+// The comparison and the write must be one step. That is enough for a value that
+// does not depend on the last one. A holder that reads first must raise the fence
+// as it reads, as docs/recipes.md does in SQL.
 //
 // The expiry only tidies up after the example: a real store keeps its fence.
 var fencedWrite = redis.NewScript(`
@@ -34,16 +37,19 @@ func newStore(client *redis.Client, lockKey string) store {
 	return store{client: client, key: lockKey + ":report"}
 }
 
-// write stores value unless a later holder has written, and says what happened.
-func (s store) write(ctx context.Context, fence int64, value string) (verdict string, err error) {
-	switch highest, err := fencedWrite.Run(ctx, s.client, []string{s.key}, fence, value).Int64(); {
-	case err != nil:
-		return "", fmt.Errorf("writing to the store: %w", err)
-	case highest > fence:
-		return fmt.Sprintf("writes %q: REFUSED, as the store has seen fence %d", value, highest), nil
-	default:
-		return fmt.Sprintf("writes %q: accepted", value), nil
+// write stores value, or returns errRefused if a later holder has written.
+func (s store) write(ctx context.Context, fence int64, value string) error {
+	if fence <= 0 { // all holders would have the same one, and none would be refused
+		return errors.New("the lock has no fence: it needs WithFencing")
 	}
+	highest, err := fencedWrite.Run(ctx, s.client, []string{s.key}, fence, value).Int64()
+	if err != nil {
+		return fmt.Errorf("writing to the store: %w", err)
+	}
+	if highest > fence {
+		return fmt.Errorf("%w, as the store has seen fence %d", errRefused, highest)
+	}
+	return nil
 }
 
 func (s store) read(ctx context.Context) (string, error) {

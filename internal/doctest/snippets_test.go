@@ -54,6 +54,10 @@ var root = must(filepath.Abs(filepath.Join("..", "..")))
 
 func read(path string) string { return string(must(os.ReadFile(path))) }
 
+func pages() []string {
+	return append(must(filepath.Glob(filepath.Join(root, "docs", "*.md"))), filepath.Join(root, "README.md"))
+}
+
 func snippets(page string) (found []string) {
 	for _, match := range goBlock.FindAllStringSubmatch(read(page), -1) {
 		found = append(found, match[1])
@@ -61,15 +65,15 @@ func snippets(page string) (found []string) {
 	return found
 }
 
-// inUsersModule runs go in a module outside the checkout that has the given source.
-func inUsersModule(t *testing.T, source string, args ...string) string {
+// inUsersModule runs go in a module outside the checkout whose one file has the given source.
+func inUsersModule(t *testing.T, file, source string, args ...string) string {
 	t.Helper()
 	dir := t.TempDir()
 	requirements := strings.Replace(read(filepath.Join(root, "go.mod")), module, "example.com/user", 1)
 	for name, text := range map[string]string{
-		"go.mod":  fmt.Sprintf("%s\nrequire %s v0.0.0\nreplace %[2]s => %q\n", requirements, module, root),
-		"go.sum":  read(filepath.Join(root, "go.sum")),
-		"user.go": source,
+		"go.mod": fmt.Sprintf("%s\nrequire %s v0.0.0\nreplace %[2]s => %q\n", requirements, module, root),
+		"go.sum": read(filepath.Join(root, "go.sum")),
+		file:     source,
 	} {
 		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {
 			t.Fatal(err)
@@ -90,7 +94,7 @@ func TestFirstSnippetOfTheReadmeRunsInAnotherModule(t *testing.T) {
 	if !strings.Contains(program, addr) {
 		t.Fatalf("the snippet no longer names %s, so it cannot be pointed at the test's server", addr)
 	}
-	output := inUsersModule(t, strings.Replace(program, addr, server.Addr(), 1), "run", ".")
+	output := inUsersModule(t, "user.go", strings.Replace(program, addr, server.Addr(), 1), "run", ".")
 	if !strings.Contains(output, "building the report") || len(server.Keys()) > 0 {
 		t.Errorf("it printed %q, and left the keys %q", output, server.Keys())
 	}
@@ -98,11 +102,11 @@ func TestFirstSnippetOfTheReadmeRunsInAnotherModule(t *testing.T) {
 
 func TestEverySnippetCompiles(t *testing.T) {
 	source := prelude
-	for _, page := range append(must(filepath.Glob(filepath.Join(root, "docs", "*.md"))), filepath.Join(root, "README.md")) {
+	for _, page := range pages() {
 		for _, snippet := range snippets(page) {
 			switch {
 			case strings.HasPrefix(snippet, "package "):
-				inUsersModule(t, snippet, "build", "-o", os.DevNull, ".")
+				inUsersModule(t, "user.go", snippet, "build", "-o", os.DevNull, ".")
 			case strings.HasPrefix(snippet, "func "):
 				source += snippet
 			default:
@@ -113,5 +117,5 @@ func TestEverySnippetCompiles(t *testing.T) {
 	if source == prelude {
 		t.Fatal("no snippets were found")
 	}
-	inUsersModule(t, source, "build", ".")
+	inUsersModule(t, "user.go", source, "build", ".")
 }
