@@ -8,8 +8,12 @@
 --   wait MS    if refused, join the queue, or keep the place there, for MS
 --   channel C  where to publish "granted NOTE" or "retry NOTE" for this waiter
 --   note NOTE  what to echo there; like the channel, it has no white space
+--   window MS  this waiter asks at least every MS; a hand-off to it lasts only MS
+--   quiet 1    it will ask that often only once it is first in the queue
+--   arrival N  if it has no place, take the one numbered N, if that is vacant
 --   from OLD   succeed only by taking over from the holder OLD
 --   floor N    make the fence at least N
+--   explain 1  if refused, give the long reply and name the holder
 --   also       one more lock for each further token; KEYS repeats for each
 --
 -- Reply, or with "also" a list of them:
@@ -18,29 +22,85 @@
 --   0                       refused
 --   {0, retry_ms, arrival}  refused; something lapses in retry_ms (-1: nothing
 --                           will), and arrival orders the waiters (0: not queued)
+--   {0, retry_ms, arrival, holder}  the same; holder is '' unless the key is a string
 
-local option, tokens = {}, {ARGV[1]}
-for i = 3, #ARGV, 2 do
-  if ARGV[i] == 'also' then
-    tokens = {ARGV[1], unpack(ARGV, i + 1)}
-    break
+-- The plain case: one mutex that nobody holds or waits for.
+if #ARGV == 2 and ARGV[1] ~= '' and #ARGV[2] < 16 and string.find(ARGV[2], '^[1-9]%d*$')
+    and (#KEYS == 1 or (#KEYS == 2 and KEYS[1] ~= KEYS[2] and redis.call('EXISTS', KEYS[2]) == 0)) then
+  -- At maxmemory SET fails even on a held key, which deserves a better answer.
+  local set = redis.pcall('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2])
+  if set and set.ok then return 1 end
+end
+
+local TEXT, MOST = 'text', 2 ^ 53 -- Lua's numbers are exact up to MOST
+
+local function is_whole(n, least) return n and n >= least and n <= MOST and n == math.floor(n) end
+
+-- Reads "token ... [option value]... [also token...]", where the options begin at
+-- ARGV[first]. allowed gives each option's least value, or TEXT. The result has
+-- the options by name, tokens and keys_each; or else problem.
+local function read_arguments(first, allowed, most_keys)
+  local args = {tokens = {ARGV[1]}}
+  for i = first, #ARGV, 2 do
+    local name, value = ARGV[i], ARGV[i + 1]
+    local least = allowed[name]
+    if name == 'also' then
+      args.tokens = {ARGV[1], unpack(ARGV, i + 1)}
+      break
+    elseif not least then
+      return {problem = 'unknown option ' .. (string.match(name, '^%w+$') or '')}
+    elseif not value or args[name] then
+      return {problem = name .. ' needs one value'}
+    elseif least ~= TEXT and not is_whole(tonumber(value), least) then
+      return {problem = name .. ' must be a whole number from ' .. least .. ' to 2^53'}
+    end
+    args[name] = least == TEXT and value or tonumber(value)
   end
-  option[ARGV[i]] = ARGV[i + 1]
+  if not ARGV[1] then return {problem = 'no token'} end
+  args.keys_each = #KEYS / #args.tokens
+  if not is_whole(args.keys_each, 1) or args.keys_each > most_keys then
+    return {problem = 'wrong number of keys'}
+  end
+  for at = 1, args.keys_each > 1 and #KEYS or 0, args.keys_each do
+    local fence = args.keys_each > 2 and KEYS[at + 2]
+    if KEYS[at] == KEYS[at + 1] or KEYS[at] == fence or KEYS[at + 1] == fence then
+      return {problem = "a lock's keys must differ"}
+    end
+  end
+  return args
 end
-local keys_each = #KEYS / #tokens
-if (keys_each ~= 1 and keys_each ~= 2 and keys_each ~= 3) or (ARGV[1] or '') == ''
-    or not string.find(ARGV[2] or '', '^[1-9]%d*$') then
-  return redis.error_reply('ERR usage: acquire key , token ttl_ms (a positive integer)')
-end
-local ttl, replies = tonumber(ARGV[2]), {}
 
--- The usual case: plain mutexes that nobody holds or waits for.
-if not next(option) and keys_each == 2 then
+local args = read_arguments(3, {size = -1, weight = 1, wait = 1, channel = TEXT, note = TEXT, window = 1,
+  quiet = 1, arrival = 1, from = TEXT, floor = 0, explain = 1}, 3)
+local ttl, size, weight = tonumber(ARGV[2] or ''), args.size or -1, args.weight or 1
+
+local function is_word(text) return not text or string.find(text, '^%S+$') end
+
+local function problem()
+  if args.problem then return args.problem end
+  if not string.find(ARGV[2] or '', '^[1-9]%d*$') or ttl > MOST then return 'ttl_ms must be a whole number from 1 to 2^53' end
+  if size ~= 0 and weight > math.abs(size) then return 'the weight is more than the size' end
+  if not is_word(args.channel) or not is_word(args.note) then return 'channel and note must be one word each' end
+  for _, token in ipairs(args.tokens) do
+    if token == '' then return 'a token is empty' end
+    if (args.size or args.from) and (token == 'watchlock:size' or token == 'watchlock:used'
+        or string.find(token, '^watchlock:weight:')) then
+      return 'a token has a reserved name'
+    end
+  end
+end
+
+local function usage(why) return redis.error_reply('ERR usage: acquire key , token ttl_ms [option value]...: ' .. why) end
+local why = problem()
+if why then return usage(why) end
+
+-- The plain case again, for many mutexes at once.
+local tokens, keys_each, replies = args.tokens, args.keys_each, {}
+if ARGV[3] == 'also' and keys_each == 2 then
   local queues, taken = {}, 0
   for i = 1, #tokens do queues[i] = KEYS[2 * i] end
   if redis.call('EXISTS', unpack(queues)) == 0 then
     for i = 1, #tokens do
-      -- At maxmemory this fails even on a held key, which deserves a better answer.
       local set = redis.pcall('SET', KEYS[2 * i - 1], tokens[i], 'NX', 'PX', ARGV[2])
       if set and set.ok then replies[i], taken = 1, taken + 1 end
     end
@@ -48,24 +108,11 @@ if not next(option) and keys_each == 2 then
   if taken == #tokens then return taken == 1 and 1 or replies end
 end
 
--- BEGIN COMMON: a script cannot include another, so acquire.lua and
--- release.lua both carry this section. A test keeps the two copies equal.
+-- Lua's own conversion rounds to 14 digits, and '%d' overflows on a 32-bit
+-- server. Adding zero turns -0 into 0.
+local function int(n) return string.format('%.0f', n + 0) end
 
--- An exclusive lock is a string whose value is the holder's token.
--- A shared lock is a sorted set of tokens, scored by expiry. Its other members
--- hold a number each, negated to keep them apart from the holders.
-local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
-local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
-
--- A queue is a sorted set with two members for each waiter: its place, scored
--- by arrival, and INDEX .. token, scored by the negated arrival.
-local INDEX = '?'
-local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
-local PLACES_PER_CALL = 200 -- so that one call never stalls the server
-
--- Lua's own conversion rounds to 14 digits.
-local function int(n) return string.format('%d', n) end
-
+-- The server's time in milliseconds, read once so that a call agrees with itself.
 local clock
 local function now()
   if not clock then
@@ -75,13 +122,24 @@ local function now()
   return clock
 end
 
+-- An exclusive lock is a string whose value is the holder's token.
+-- A shared lock is a sorted set of tokens, scored by expiry. Its other members
+-- hold a number each, negated to keep them apart from the holders.
+local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+
 local function score(key, member)
   local value = redis.call('ZSCORE', key, member)
   return value and tonumber(value)
 end
 
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
+
+-- How many lapsed shares, and how many waiters, a call deals with for each lock.
+-- The next call carries on, so that none stalls the server.
+local STEPS = math.max(math.floor(200 / #args.tokens), 4)
+
 local function holds(lock, token)
-  if lock.size then return (score(lock.key, token) or 0) > 0 end
+  if lock.size then return (score(lock.key, token) or 0) >= now() end
   return lock.owner == token
 end
 
@@ -89,17 +147,21 @@ local function fits(lock, size, weight)
   return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
 end
 
-local function add_share(lock, token, weight, expiry)
-  redis.call('ZADD', lock.key, int(expiry), token)
-  if weight > 1 then redis.call('ZADD', lock.key, int(-weight), WEIGHT .. token) end
-  lock.used = lock.used + weight
-end
+local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) or -1) end
 
 local function remove_share(lock, token)
-  local weight = -(score(lock.key, WEIGHT .. token) or -1)
+  local weight = weight_of(lock, token)
   redis.call('ZREM', lock.key, token, WEIGHT .. token)
   lock.used = lock.used - weight
   return weight
+end
+
+local function add_share(lock, token, weight, expiry)
+  -- A lapsed share of the same token may not have been dropped yet.
+  if lock.backlog and score(lock.key, token) then remove_share(lock, token) end
+  redis.call('ZADD', lock.key, int(expiry), token)
+  if weight > 1 then redis.call('ZADD', lock.key, int(-weight), WEIGHT .. token) end
+  lock.used = lock.used + weight
 end
 
 -- Makes a shared lock last exactly as long as its last holder.
@@ -117,16 +179,17 @@ end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
 -- or owner, or size and used; with none of them it is somebody's data.
-local function look(key)
+local function read_lock(key)
   local kind = redis.call('TYPE', key).ok
   local lock = {key = key, free = kind == 'none'}
   if kind == 'string' then
     lock.owner = redis.call('GET', key)
   elseif kind == 'zset' and score(key, SIZE) then
     lock.size, lock.used = -score(key, SIZE), -score(key, USED)
-    local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()))
+    local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()), 'LIMIT', 0, STEPS)
     for _, token in ipairs(lapsed) do remove_share(lock, token) end
     if #lapsed > 0 then save_shares(lock) end
+    lock.backlog = #lapsed == STEPS
   end
   return lock
 end
@@ -155,48 +218,134 @@ local function swap(lock, old, new, expiry)
   end
 end
 
-local function first_waiter(queue)
-  local place = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 1)[1]
-  if not place then return nil end
+-- A queue is a sorted set with two members for each waiter: its place, scored
+-- by arrival, and INDEX .. token, scored by the negated arrival.
+--
+-- A place with a window carries it at the end of its note, where scripts that
+-- know nothing of windows pass it by. due is when the waiter counts as absent.
+local INDEX = '?'
+local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
+local WINDOW = '^(.*);window=(%d+),due=(%d+),quiet=([01])$'
+
+local function read_place(place)
   local expiry, size, weight, channel, note, token = string.match(place, PLACE)
-  return {place = place, expiry = tonumber(expiry), size = tonumber(size),
-    weight = tonumber(weight), channel = channel, note = note, token = token}
+  local own_note, window, due, quiet = string.match(note, WINDOW)
+  return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
+    channel = channel, note = own_note or note, token = token,
+    window = window and tonumber(window), due = tonumber(due or expiry), quiet = quiet == '1'}
 end
+
+local function arrival_of(queue, token)
+  local negated = score(queue, INDEX .. token)
+  return negated and -negated
+end
+
+local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival)) end
+
+local function write_place(queue, waiter, arrival)
+  local note = waiter.note
+  if waiter.window then
+    note = note .. ';window=' .. int(waiter.window) .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+  end
+  local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
+  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
+end
+
+-- The end of a window that opens now. It never outlasts the place.
+local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
 
 -- Waiters also poll, so a message that the ACL refuses is no failure.
-local function tell(waiter, news)
-  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note)
+local function tell(waiter, news, detail)
+  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
--- Gives the lock to waiters in order of arrival for as long as they fit, each
--- for what remains of its place. Returns the waiter that it stopped at, if any.
-local function hand_off(lock, queue, caller)
-  for _ = 1, PLACES_PER_CALL do
-    local waiter = first_waiter(queue)
-    if not waiter then return nil end
-    if waiter.expiry > now() and not holds(lock, waiter.token) then
-      if not fits(lock, waiter.size, waiter.weight) then return waiter end
-      grant(lock, waiter.token, waiter.size, waiter.weight, waiter.expiry)
-      if waiter.token ~= caller then tell(waiter, 'granted') end
+-- The waiter may have died just now, so it gets the lock only for its window.
+-- The message says how much sooner than the place that ends.
+local function grant_to_waiter(lock, waiter)
+  local expiry = window_end(waiter)
+  grant(lock, waiter.token, waiter.size, waiter.weight, expiry)
+  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+end
+
+-- A waiter that has come to the front must ask within its window, like any other.
+local function end_quiet(queue, waiter)
+  local arrival = arrival_of(queue, waiter.token)
+  remove_place(queue, arrival)
+  waiter.quiet = false
+  write_place(queue, waiter, arrival)
+end
+
+-- Gives the lock to waiters in order of arrival for as long as they fit, and drops
+-- those that are absent. Returns the waiter that it stopped at, if any. caller is
+-- the token that is asking now, if any: it gets caller_ttl, and needs no message.
+--
+-- A quiet waiter has not been asking, so its window opens when it comes to the
+-- front. It gets no such credit right behind an absent waiter. That is why any
+-- number of dead waiters cost one window in all.
+local function hand_off(lock, queue, caller, caller_ttl)
+  local behind_absent = false
+  for step = 0, STEPS do
+    local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
+    if not places[1] then return nil end
+    local waiter = read_place(places[1])
+    if waiter.quiet and not behind_absent then waiter.due = window_end(waiter) end
+    behind_absent = waiter.due <= now()
+    local wants = not behind_absent and not holds(lock, waiter.token)
+
+    if wants and not fits(lock, waiter.size, waiter.weight) then
+      if waiter.quiet then end_quiet(queue, waiter) end
+      return waiter
+    elseif step == STEPS then
+      if waiter.quiet then end_quiet(queue, waiter) end
+      tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
+      lock.backlog = true
+      return waiter
+    elseif wants and waiter.token == caller then
+      grant(lock, caller, waiter.size, waiter.weight, now() + caller_ttl)
+    elseif wants then
+      grant_to_waiter(lock, waiter)
+    elseif behind_absent and waiter.expiry > now() then
+      tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
-    if lock.owner == waiter.token then return nil end -- nobody else can fit
+    if not places[2] then return nil end -- while its slot migrates, a key just removed must not be touched
   end
-  local waiter = first_waiter(queue)
-  if waiter then tell(waiter, 'retry') end -- its call carries on from here
-  return waiter
 end
 
--- END COMMON
+local FRONT = 2 ^ 40 -- arrivals below this are chosen by their waiters, and come before the clock's
+
+-- A new queue counts from the clock, to come after waiters who have yet to hear
+-- of a grant, and after those who may take their place again.
+local function next_arrival(queue)
+  local last = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or 0)
+  return (last < FRONT and now() * 1000 or last) + 1
+end
+
+-- Puts token in the queue, or refreshes its place there. Returns its arrival.
+local function join(queue, token)
+  local arrival = arrival_of(queue, token)
+  if arrival then
+    remove_place(queue, arrival) -- first, as it lets ZADD run at maxmemory
+  elseif args.arrival and not redis.call('ZRANGEBYSCORE', queue, int(args.arrival), int(args.arrival))[1] then
+    arrival = args.arrival
+  else
+    arrival = next_arrival(queue)
+  end
+  local waiter = {expiry = now() + args.wait, size = size, weight = weight, token = token,
+    channel = args.channel or '-', note = args.note or '-', window = args.window, quiet = args.quiet}
+  waiter.due = window_end(waiter)
+  write_place(queue, waiter, arrival)
+  if redis.call('PTTL', queue) < args.wait then redis.call('PEXPIRE', queue, int(args.wait)) end
+  return arrival
+end
 
 local FENCE_KEPT_MS = 600000
-local size, weight = tonumber(option.size or EXCLUSIVE), tonumber(option.weight or 1)
 
 -- The clock keeps the fence rising when the counter has expired or been lost.
 local function next_fence(counter)
   local time = redis.call('TIME')
   local last = tonumber(redis.call('GET', counter) or 0)
-  local fence = math.max(last + 1, time[1] * 1000000 + time[2], tonumber(option.floor or 0))
+  local fence = math.max(last + 1, time[1] * 1000000 + time[2], args.floor or 0)
   redis.call('SET', counter, int(fence), 'PXAT', int(math.floor(fence / 1000) + FENCE_KEPT_MS))
   return fence
 end
@@ -214,7 +363,7 @@ local function take_over(lock, old, token)
     expiry = score(lock.key, old)
   else
     local left = redis.call('PTTL', lock.key)
-    if left < 0 and option.from then -- a foreign holder that counts on no expiry
+    if left < 0 and args.from then -- a foreign holder that counts on no expiry
       return redis.call('SET', lock.key, token)
     end
     clock = nil -- read after PTTL, so that the sum errs on the late side
@@ -223,48 +372,35 @@ local function take_over(lock, old, token)
   swap(lock, old, token, math.max(expiry, now() + ttl))
 end
 
-local function take_place(queue, token)
-  local wait = tonumber(option.wait)
-  local place = table.concat({int(now() + wait), int(size), int(weight),
-    option.channel or '-', option.note or '-', token}, ' ')
-  if select(6, string.match(place, PLACE)) ~= token then
-    error('channel and note must not be empty or contain white space')
-  end
-  local arrival = -(score(queue, INDEX .. token) or 0)
-  if arrival > 0 then
-    redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival))
-  else -- a new queue counts from the clock, to come after waiters who have yet to hear of a grant
-    arrival = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or now() * 1000) + 1
-  end
-  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. token)
-  if redis.call('PTTL', queue) < wait then redis.call('PEXPIRE', queue, int(wait)) end
-  return arrival
-end
-
--- The time until a holder or the first waiter lapses, which nobody announces.
+-- The time until a holder lapses or the first waiter is absent, which nobody announces.
 local function next_lapse(lock, first, token)
   local left
-  if lock.size then
+  if lock.backlog then
+    return 0
+  elseif lock.size then
     local soonest = redis.call('ZRANGEBYSCORE', lock.key, '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    left = tonumber(soonest[2]) - now()
+    left = math.max(tonumber(soonest[2]) - now(), 0)
   else
     left = math.max(redis.call('PTTL', lock.key), -1)
   end
-  if first and first.token ~= token and (left < 0 or first.expiry - now() < left) then
-    left = math.max(first.expiry - now(), 0)
+  if first and first.token ~= token and (left < 0 or first.due - now() < left) then
+    left = math.max(first.due - now(), 0)
   end
   return left
 end
 
 local function acquire(key, queue, counter, token)
-  local lock = look(key)
+  local lock = read_lock(key)
   if holds(lock, token) then -- a resent request, or a waiter that was handed the lock
+    if not args.from and ((lock.size or EXCLUSIVE) ~= size or (lock.size and weight_of(lock, token) ~= weight)) then
+      return usage('the token holds the key already, with another size or weight; a token must never repeat')
+    end
     take_over(lock, token, token)
     return acquired(counter, true)
   end
-  if option.from then
-    if not holds(lock, option.from) then return 0 end
-    take_over(lock, option.from, token)
+  if args.from then
+    if not holds(lock, args.from) then return 0 end
+    take_over(lock, args.from, token)
     return acquired(counter)
   end
   if lock.size and size ~= EXCLUSIVE and size ~= lock.size then
@@ -272,17 +408,16 @@ local function acquire(key, queue, counter, token)
       ', not ' .. int(size) .. ' (0 stands for a read-write lock)')
   end
 
-  local first = queue and hand_off(lock, queue, token)
-  if holds(lock, token) then
-    take_over(lock, token, token)
-    return acquired(counter)
-  end
+  -- A waiter joins first, so that the hand-off finds it present and in its place.
+  local arrival = queue and args.wait and join(queue, token) or 0
+  local first = queue and hand_off(lock, queue, token, ttl)
+  if holds(lock, token) then return acquired(counter) end
   if not first and fits(lock, size, weight) then
     grant(lock, token, size, weight, now() + ttl)
     return acquired(counter)
   end
-  if not queue then return 0 end
-  return {0, next_lapse(lock, first, token), option.wait and take_place(queue, token) or 0}
+  if not queue and not args.explain then return 0 end
+  return {0, next_lapse(lock, first, token), arrival, args.explain and string.sub(lock.owner or '', 1, 1100)}
 end
 
 for i, token in ipairs(tokens) do

@@ -10,39 +10,58 @@
 --   1   extended
 --   0   the token does not hold the lock
 
-local tokens = {ARGV[1], unpack(ARGV, 4)}
-if #KEYS == 0 or #KEYS ~= #tokens or not string.find(ARGV[2] or '', '^[1-9]%d*$') then
-  return redis.error_reply('ERR usage: extend key , token ttl_ms (a positive integer)')
+local tokens, ttl = {ARGV[1], unpack(ARGV, 4)}, tonumber(string.match(ARGV[2] or '', '^[1-9]%d*$') or 0)
+if #KEYS == 0 or #KEYS ~= #tokens or ttl == 0 or ttl > 2 ^ 53 or (ARGV[3] or 'also') ~= 'also' then
+  return redis.error_reply('ERR usage: extend key , token ttl_ms (a whole number from 1 to 2^53)')
 end
-local ttl = tonumber(ARGV[2])
 
 -- It always writes, or a WAIT that follows would acknowledge nothing; and
 -- PEXPIRE as the first write lets the script run at maxmemory.
 local function prolong(key)
   local left = redis.call('PTTL', key)
-  redis.call('PEXPIRE', key, left > ttl and string.format('%d', left) or ARGV[2])
+  redis.call('PEXPIRE', key, left > ttl and string.format('%.0f', left) or ARGV[2])
+  return 1
 end
 
-local function extend(key, token)
-  if redis.pcall('GET', key) == token then
-    prolong(key)
-    return 1
-  end
+-- The plain case: a mutex that the token holds.
+local function extend_mutex(key, token)
+  return redis.pcall('GET', key) == token and prolong(key)
+end
 
+-- Lua's own conversion rounds to 14 digits, and '%d' overflows on a 32-bit
+-- server. Adding zero turns -0 into 0.
+local function int(n) return string.format('%.0f', n + 0) end
+
+-- The server's time in milliseconds, read once so that a call agrees with itself.
+local clock
+local function now()
+  if not clock then
+    local time = redis.call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+-- An exclusive lock is a string whose value is the holder's token.
+-- A shared lock is a sorted set of tokens, scored by expiry. Its other members
+-- hold a number each, negated to keep them apart from the holders.
+local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+
+local function score(key, member)
+  local value = redis.call('ZSCORE', key, member)
+  return value and tonumber(value)
+end
+
+local function extend_share(key, token)
   local kind = redis.call('TYPE', key).ok
   if kind == 'string' then redis.call('GET', key) end -- raises what pcall hid, such as an ACL refusal
-  if kind ~= 'zset' or not redis.call('ZSCORE', key, 'watchlock:size') then return 0 end
-
-  -- A shared lock: a sorted set of tokens, scored by expiry.
-  local time = redis.call('TIME')
-  local now = time[1] * 1000 + math.floor(time[2] / 1000)
-  local expiry = tonumber(redis.call('ZSCORE', key, token) or 0)
-  if expiry < now then return 0 end
+  local expiry = kind == 'zset' and score(key, SIZE) and score(key, token)
+  if not expiry or expiry < now() then return 0 end
   prolong(key)
-  redis.call('ZADD', key, 'XX', string.format('%d', math.max(expiry, now + ttl)), token)
+  redis.call('ZADD', key, 'XX', int(math.max(expiry, now() + ttl)), token)
   return 1
 end
 
 local replies = {}
-for i, token in ipairs(tokens) do replies[i] = extend(KEYS[i], token) end
+for i, token in ipairs(tokens) do replies[i] = extend_mutex(KEYS[i], token) or extend_share(KEYS[i], token) end
 return #tokens == 1 and replies[1] or replies

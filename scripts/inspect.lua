@@ -1,23 +1,86 @@
 -- Describes a lock and its queue, changing nothing.
 --
 -- KEYS  key [queue]
+-- ARGV  [page]
 --
--- Reply: {type, pttl, now_ms, content, places}
+--   page   reply with at most 1000 shares and 1000 places: "first", or the next
+--          of the last reply. Without it the reply has them all, however many.
+--
+-- Reply: {type, pttl, now_ms, content, places}, and with a page also next
 --   content  for a string of at most 1100 bytes, {value}; for a shared lock,
 --            {member, score, ...}; for anything else, {}
 --   places   the queue's places, in order of arrival
+--   next     the page after this one, or '' if there is none
 
-local key, queue = KEYS[1], KEYS[2]
-if not key then return redis.error_reply('ERR usage: inspect key') end
+local key, queue, page = KEYS[1], KEYS[2], ARGV[1] or ''
+local from_expiry, skip, after_arrival = string.match(page == 'first' and '0 0 0' or page, '^(%d+) (%d+) (%d+)$')
+if not key or KEYS[3] or ARGV[2] or (page ~= '' and not skip) then
+  return redis.error_reply('ERR usage: inspect key [queue] , [page]')
+end
 
-local kind, content, places = redis.call('TYPE', key).ok, {}, {}
+-- Lua's own conversion rounds to 14 digits, and '%d' overflows on a 32-bit
+-- server. Adding zero turns -0 into 0.
+local function int(n) return string.format('%.0f', n + 0) end
+
+-- The server's time in milliseconds, read once so that a call agrees with itself.
+local clock
+local function now()
+  if not clock then
+    local time = redis.call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+-- An exclusive lock is a string whose value is the holder's token.
+-- A shared lock is a sorted set of tokens, scored by expiry. Its other members
+-- hold a number each, negated to keep them apart from the holders.
+local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+
+local function score(key, member)
+  local value = redis.call('ZSCORE', key, member)
+  return value and tonumber(value)
+end
+
+local PAGE = 1000
+local content, places, more = {}, {}, false
+
+local function add(member, value)
+  content[#content + 1] = member
+  content[#content + 1] = value
+end
+
+-- Pages go by rising expiry, so a holder that renews between two is never missed.
+local function read_page_of_shares()
+  if tonumber(from_expiry) < now() then from_expiry, skip = int(now()), 0 end
+  local shares = redis.call('ZRANGEBYSCORE', key, from_expiry, '+inf', 'WITHSCORES', 'LIMIT', skip, PAGE)
+  add(SIZE, redis.call('ZSCORE', key, SIZE))
+  for i = 1, #shares, 2 do
+    local token, expiry = shares[i], int(tonumber(shares[i + 1]))
+    local weight = redis.call('ZSCORE', key, WEIGHT .. token)
+    if weight then add(WEIGHT .. token, weight) end
+    add(token, expiry)
+    from_expiry, skip = expiry, expiry == from_expiry and skip + 1 or 1
+  end
+  more = more or #shares == 2 * PAGE
+end
+
+local function read_page_of_places()
+  local scored = redis.call('ZRANGEBYSCORE', queue, '(' .. after_arrival, '+inf', 'WITHSCORES', 'LIMIT', 0, PAGE)
+  for i = 1, #scored, 2 do
+    places[#places + 1], after_arrival = scored[i], int(tonumber(scored[i + 1]))
+  end
+  more = more or #places == PAGE
+end
+
+local kind = redis.call('TYPE', key).ok
 if kind == 'string' and redis.call('STRLEN', key) <= 1100 then
   content = {redis.call('GET', key)}
-elseif kind == 'zset' and redis.call('ZSCORE', key, 'watchlock:size') then
-  content = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
+elseif kind == 'zset' and score(key, SIZE) then
+  if skip then read_page_of_shares() else content = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES') end
 end
 if queue and redis.call('TYPE', queue).ok == 'zset' then
-  places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf')
+  if skip then read_page_of_places() else places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf') end
 end
-local time = redis.call('TIME')
-return {kind, redis.call('PTTL', key), time[1] * 1000 + math.floor(time[2] / 1000), content, places}
+local next_page = skip and (more and from_expiry .. ' ' .. skip .. ' ' .. after_arrival or '')
+return {kind, redis.call('PTTL', key), now(), content, places, next_page}

@@ -4,6 +4,7 @@
 -- ARGV  token [option value]... [also token...]
 --
 --   keep MS   leave the lock taken, by a marker that nobody owns, for MS
+--   check 1   give up nothing, but reply as a release would
 --   also      one more lock for each further token; KEYS repeats for each
 --
 -- Reply, or with "also" a list of them:
@@ -11,21 +12,57 @@
 --   {1, 0, 1}  released, but the hold had been revoked
 --   0          the token did not hold the lock
 
-local option, tokens = {}, {ARGV[1]}
-for i = 2, #ARGV, 2 do
-  if ARGV[i] == 'also' then
-    tokens = {ARGV[1], unpack(ARGV, i + 1)}
-    break
-  end
-  option[ARGV[i]] = ARGV[i + 1]
-end
-local keys_each = #KEYS / #tokens
-if (keys_each ~= 1 and keys_each ~= 2) or not ARGV[1] then
-  return redis.error_reply('ERR usage: release key , token')
+-- The plain case: one mutex that the token holds, and that nobody waits for.
+if #ARGV == 1 and (#KEYS == 1 or (#KEYS == 2 and redis.call('EXISTS', KEYS[2]) == 0))
+    and redis.pcall('GET', KEYS[1]) == ARGV[1] then
+  redis.call('DEL', KEYS[1])
+  return 1
 end
 
--- The usual case: mutexes that their tokens hold, and that nobody waits for.
-if not option.keep and keys_each == 2 then
+local TEXT, MOST = 'text', 2 ^ 53 -- Lua's numbers are exact up to MOST
+
+local function is_whole(n, least) return n and n >= least and n <= MOST and n == math.floor(n) end
+
+-- Reads "token ... [option value]... [also token...]", where the options begin at
+-- ARGV[first]. allowed gives each option's least value, or TEXT. The result has
+-- the options by name, tokens and keys_each; or else problem.
+local function read_arguments(first, allowed, most_keys)
+  local args = {tokens = {ARGV[1]}}
+  for i = first, #ARGV, 2 do
+    local name, value = ARGV[i], ARGV[i + 1]
+    local least = allowed[name]
+    if name == 'also' then
+      args.tokens = {ARGV[1], unpack(ARGV, i + 1)}
+      break
+    elseif not least then
+      return {problem = 'unknown option ' .. (string.match(name, '^%w+$') or '')}
+    elseif not value or args[name] then
+      return {problem = name .. ' needs one value'}
+    elseif least ~= TEXT and not is_whole(tonumber(value), least) then
+      return {problem = name .. ' must be a whole number from ' .. least .. ' to 2^53'}
+    end
+    args[name] = least == TEXT and value or tonumber(value)
+  end
+  if not ARGV[1] then return {problem = 'no token'} end
+  args.keys_each = #KEYS / #args.tokens
+  if not is_whole(args.keys_each, 1) or args.keys_each > most_keys then
+    return {problem = 'wrong number of keys'}
+  end
+  for at = 1, args.keys_each > 1 and #KEYS or 0, args.keys_each do
+    local fence = args.keys_each > 2 and KEYS[at + 2]
+    if KEYS[at] == KEYS[at + 1] or KEYS[at] == fence or KEYS[at + 1] == fence then
+      return {problem = "a lock's keys must differ"}
+    end
+  end
+  return args
+end
+
+local args = read_arguments(2, {keep = 0, check = 1}, 2)
+if args.problem then return redis.error_reply('ERR usage: release key , token [option value]...: ' .. args.problem) end
+
+-- The plain case again, for many mutexes at once.
+local tokens, keys_each = args.tokens, args.keys_each
+if ARGV[2] == 'also' and keys_each == 2 then
   local keys, queues, replies = {}, {}, {}
   for i = 1, #tokens do keys[i], queues[i] = KEYS[2 * i - 1], KEYS[2 * i] end
   if redis.call('EXISTS', unpack(queues)) == 0 then
@@ -40,24 +77,11 @@ if not option.keep and keys_each == 2 then
   end
 end
 
--- BEGIN COMMON: a script cannot include another, so acquire.lua and
--- release.lua both carry this section. A test keeps the two copies equal.
+-- Lua's own conversion rounds to 14 digits, and '%d' overflows on a 32-bit
+-- server. Adding zero turns -0 into 0.
+local function int(n) return string.format('%.0f', n + 0) end
 
--- An exclusive lock is a string whose value is the holder's token.
--- A shared lock is a sorted set of tokens, scored by expiry. Its other members
--- hold a number each, negated to keep them apart from the holders.
-local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
-local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
-
--- A queue is a sorted set with two members for each waiter: its place, scored
--- by arrival, and INDEX .. token, scored by the negated arrival.
-local INDEX = '?'
-local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
-local PLACES_PER_CALL = 200 -- so that one call never stalls the server
-
--- Lua's own conversion rounds to 14 digits.
-local function int(n) return string.format('%d', n) end
-
+-- The server's time in milliseconds, read once so that a call agrees with itself.
 local clock
 local function now()
   if not clock then
@@ -67,13 +91,24 @@ local function now()
   return clock
 end
 
+-- An exclusive lock is a string whose value is the holder's token.
+-- A shared lock is a sorted set of tokens, scored by expiry. Its other members
+-- hold a number each, negated to keep them apart from the holders.
+local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+
 local function score(key, member)
   local value = redis.call('ZSCORE', key, member)
   return value and tonumber(value)
 end
 
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
+
+-- How many lapsed shares, and how many waiters, a call deals with for each lock.
+-- The next call carries on, so that none stalls the server.
+local STEPS = math.max(math.floor(200 / #args.tokens), 4)
+
 local function holds(lock, token)
-  if lock.size then return (score(lock.key, token) or 0) > 0 end
+  if lock.size then return (score(lock.key, token) or 0) >= now() end
   return lock.owner == token
 end
 
@@ -81,17 +116,21 @@ local function fits(lock, size, weight)
   return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
 end
 
-local function add_share(lock, token, weight, expiry)
-  redis.call('ZADD', lock.key, int(expiry), token)
-  if weight > 1 then redis.call('ZADD', lock.key, int(-weight), WEIGHT .. token) end
-  lock.used = lock.used + weight
-end
+local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) or -1) end
 
 local function remove_share(lock, token)
-  local weight = -(score(lock.key, WEIGHT .. token) or -1)
+  local weight = weight_of(lock, token)
   redis.call('ZREM', lock.key, token, WEIGHT .. token)
   lock.used = lock.used - weight
   return weight
+end
+
+local function add_share(lock, token, weight, expiry)
+  -- A lapsed share of the same token may not have been dropped yet.
+  if lock.backlog and score(lock.key, token) then remove_share(lock, token) end
+  redis.call('ZADD', lock.key, int(expiry), token)
+  if weight > 1 then redis.call('ZADD', lock.key, int(-weight), WEIGHT .. token) end
+  lock.used = lock.used + weight
 end
 
 -- Makes a shared lock last exactly as long as its last holder.
@@ -109,16 +148,17 @@ end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
 -- or owner, or size and used; with none of them it is somebody's data.
-local function look(key)
+local function read_lock(key)
   local kind = redis.call('TYPE', key).ok
   local lock = {key = key, free = kind == 'none'}
   if kind == 'string' then
     lock.owner = redis.call('GET', key)
   elseif kind == 'zset' and score(key, SIZE) then
     lock.size, lock.used = -score(key, SIZE), -score(key, USED)
-    local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()))
+    local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()), 'LIMIT', 0, STEPS)
     for _, token in ipairs(lapsed) do remove_share(lock, token) end
     if #lapsed > 0 then save_shares(lock) end
+    lock.backlog = #lapsed == STEPS
   end
   return lock
 end
@@ -147,45 +187,105 @@ local function swap(lock, old, new, expiry)
   end
 end
 
-local function first_waiter(queue)
-  local place = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 1)[1]
-  if not place then return nil end
+-- A queue is a sorted set with two members for each waiter: its place, scored
+-- by arrival, and INDEX .. token, scored by the negated arrival.
+--
+-- A place with a window carries it at the end of its note, where scripts that
+-- know nothing of windows pass it by. due is when the waiter counts as absent.
+local INDEX = '?'
+local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
+local WINDOW = '^(.*);window=(%d+),due=(%d+),quiet=([01])$'
+
+local function read_place(place)
   local expiry, size, weight, channel, note, token = string.match(place, PLACE)
-  return {place = place, expiry = tonumber(expiry), size = tonumber(size),
-    weight = tonumber(weight), channel = channel, note = note, token = token}
+  local own_note, window, due, quiet = string.match(note, WINDOW)
+  return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
+    channel = channel, note = own_note or note, token = token,
+    window = window and tonumber(window), due = tonumber(due or expiry), quiet = quiet == '1'}
 end
+
+local function arrival_of(queue, token)
+  local negated = score(queue, INDEX .. token)
+  return negated and -negated
+end
+
+local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival)) end
+
+local function write_place(queue, waiter, arrival)
+  local note = waiter.note
+  if waiter.window then
+    note = note .. ';window=' .. int(waiter.window) .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+  end
+  local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
+  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
+end
+
+-- The end of a window that opens now. It never outlasts the place.
+local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
 
 -- Waiters also poll, so a message that the ACL refuses is no failure.
-local function tell(waiter, news)
-  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note)
+local function tell(waiter, news, detail)
+  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
--- Gives the lock to waiters in order of arrival for as long as they fit, each
--- for what remains of its place. Returns the waiter that it stopped at, if any.
-local function hand_off(lock, queue, caller)
-  for _ = 1, PLACES_PER_CALL do
-    local waiter = first_waiter(queue)
-    if not waiter then return nil end
-    if waiter.expiry > now() and not holds(lock, waiter.token) then
-      if not fits(lock, waiter.size, waiter.weight) then return waiter end
-      grant(lock, waiter.token, waiter.size, waiter.weight, waiter.expiry)
-      if waiter.token ~= caller then tell(waiter, 'granted') end
+-- The waiter may have died just now, so it gets the lock only for its window.
+-- The message says how much sooner than the place that ends.
+local function grant_to_waiter(lock, waiter)
+  local expiry = window_end(waiter)
+  grant(lock, waiter.token, waiter.size, waiter.weight, expiry)
+  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+end
+
+-- A waiter that has come to the front must ask within its window, like any other.
+local function end_quiet(queue, waiter)
+  local arrival = arrival_of(queue, waiter.token)
+  remove_place(queue, arrival)
+  waiter.quiet = false
+  write_place(queue, waiter, arrival)
+end
+
+-- Gives the lock to waiters in order of arrival for as long as they fit, and drops
+-- those that are absent. Returns the waiter that it stopped at, if any. caller is
+-- the token that is asking now, if any: it gets caller_ttl, and needs no message.
+--
+-- A quiet waiter has not been asking, so its window opens when it comes to the
+-- front. It gets no such credit right behind an absent waiter. That is why any
+-- number of dead waiters cost one window in all.
+local function hand_off(lock, queue, caller, caller_ttl)
+  local behind_absent = false
+  for step = 0, STEPS do
+    local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
+    if not places[1] then return nil end
+    local waiter = read_place(places[1])
+    if waiter.quiet and not behind_absent then waiter.due = window_end(waiter) end
+    behind_absent = waiter.due <= now()
+    local wants = not behind_absent and not holds(lock, waiter.token)
+
+    if wants and not fits(lock, waiter.size, waiter.weight) then
+      if waiter.quiet then end_quiet(queue, waiter) end
+      return waiter
+    elseif step == STEPS then
+      if waiter.quiet then end_quiet(queue, waiter) end
+      tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
+      lock.backlog = true
+      return waiter
+    elseif wants and waiter.token == caller then
+      grant(lock, caller, waiter.size, waiter.weight, now() + caller_ttl)
+    elseif wants then
+      grant_to_waiter(lock, waiter)
+    elseif behind_absent and waiter.expiry > now() then
+      tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
-    if lock.owner == waiter.token then return nil end -- nobody else can fit
+    if not places[2] then return nil end -- while its slot migrates, a key just removed must not be touched
   end
-  local waiter = first_waiter(queue)
-  if waiter then tell(waiter, 'retry') end -- its call carries on from here
-  return waiter
 end
-
--- END COMMON
 
 local REVOKED, COOLING = 'watchlock:revoked:', 'watchlock:cooling:'
 
 local function let_go(lock, holder, token)
-  if option.keep then
-    swap(lock, holder, COOLING .. token, now() + option.keep)
+  if args.keep then
+    swap(lock, holder, COOLING .. token, now() + args.keep)
   elseif lock.size then
     remove_share(lock, holder)
     save_shares(lock)
@@ -195,29 +295,25 @@ local function let_go(lock, holder, token)
   end
 end
 
-local function leave_queue(queue, token)
-  local index = score(queue, INDEX .. token)
-  if index then
-    redis.call('ZREMRANGEBYSCORE', queue, int(-index), int(-index))
+local function serve_queue(lock, queue, token, released)
+  local arrival = not released and arrival_of(queue, token)
+  if arrival then
+    remove_place(queue, arrival)
     redis.call('ZREM', queue, INDEX .. token)
   end
-end
-
-local function serve_queue(lock, queue, token, released)
-  if not released then leave_queue(queue, token) end
   local first = hand_off(lock, queue)
-  if first and option.keep then tell(first, 'retry') end -- to learn the new expiry
+  if first and args.keep then tell(first, 'retry') end -- to learn the new expiry
 end
 
 local function release(key, queue, token)
-  local lock, reply = look(key), 0
+  local lock, holder, reply = read_lock(key), nil, 0
   if holds(lock, token) then
-    let_go(lock, token, token)
-    reply = 1
+    holder, reply = token, 1
   elseif holds(lock, REVOKED .. token) then
-    let_go(lock, REVOKED .. token, token)
-    reply = {1, 0, 1}
+    holder, reply = REVOKED .. token, {1, 0, 1}
   end
+  if args.check then return reply end
+  if holder then let_go(lock, holder, token) end
   -- The release stands even if the queue cannot be served, as happens while a
   -- slot migrates. The waiters' own calls then serve it, or report why not.
   if queue then pcall(serve_queue, lock, queue, token, reply == 1) end

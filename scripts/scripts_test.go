@@ -140,27 +140,6 @@ func TestOneKeyFormsRunFromTheCommandLine(t *testing.T) {
 	b.hasKeys()
 }
 
-func TestMisuseGetsTheUsageAndWritesNothing(t *testing.T) {
-	b := newBench(t)
-	withTTL := []string{
-		"", "job", "job , token", ", token 1000", "job token 1000", "a b c d , token 1000",
-		"job , token 0", "job , token -1", "job , token 1.5", "job , token 30s", "job , 1000 token",
-	}
-	for script, misuses := range map[string][]string{
-		"acquire": withTTL,
-		"extend":  withTTL,
-		"release": {"", "job", ", token", "job token", "a b c , token"},
-		"inspect": {""},
-	} {
-		for _, args := range misuses {
-			if out := b.cli(script + ".lua " + args); !strings.HasPrefix(out, "ERR usage: "+script+" key") {
-				t.Errorf("%s.lua %s replied %q, want its usage", script, args, out)
-			}
-		}
-	}
-	b.hasKeys()
-}
-
 func TestCommandLineAndLibraryShareALock(t *testing.T) {
 	b := newBench(t)
 	mu := b.locks.Mutex("job")

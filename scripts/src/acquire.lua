@@ -8,8 +8,12 @@
 --   wait MS    if refused, join the queue, or keep the place there, for MS
 --   channel C  where to publish "granted NOTE" or "retry NOTE" for this waiter
 --   note NOTE  what to echo there; like the channel, it has no white space
+--   window MS  this waiter asks at least every MS; a hand-off to it lasts only MS
+--   quiet 1    it will ask that often only once it is first in the queue
+--   arrival N  if it has no place, take the one numbered N, if that is vacant
 --   from OLD   succeed only by taking over from the holder OLD
 --   floor N    make the fence at least N
+--   explain 1  if refused, give the long reply and name the holder
 --   also       one more lock for each further token; KEYS repeats for each
 --
 -- Reply, or with "also" a list of them:
@@ -18,29 +22,49 @@
 --   0                       refused
 --   {0, retry_ms, arrival}  refused; something lapses in retry_ms (-1: nothing
 --                           will), and arrival orders the waiters (0: not queued)
+--   {0, retry_ms, arrival, holder}  the same; holder is '' unless the key is a string
 
-local option, tokens = {}, {ARGV[1]}
-for i = 3, #ARGV, 2 do
-  if ARGV[i] == 'also' then
-    tokens = {ARGV[1], unpack(ARGV, i + 1)}
-    break
+-- The plain case: one mutex that nobody holds or waits for.
+if #ARGV == 2 and ARGV[1] ~= '' and #ARGV[2] < 16 and string.find(ARGV[2], '^[1-9]%d*$')
+    and (#KEYS == 1 or (#KEYS == 2 and KEYS[1] ~= KEYS[2] and redis.call('EXISTS', KEYS[2]) == 0)) then
+  -- At maxmemory SET fails even on a held key, which deserves a better answer.
+  local set = redis.pcall('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2])
+  if set and set.ok then return 1 end
+end
+
+--include lib/arguments.lua
+
+local args = read_arguments(3, {size = -1, weight = 1, wait = 1, channel = TEXT, note = TEXT, window = 1,
+  quiet = 1, arrival = 1, from = TEXT, floor = 0, explain = 1}, 3)
+local ttl, size, weight = tonumber(ARGV[2] or ''), args.size or -1, args.weight or 1
+
+local function is_word(text) return not text or string.find(text, '^%S+$') end
+
+local function problem()
+  if args.problem then return args.problem end
+  if not string.find(ARGV[2] or '', '^[1-9]%d*$') or ttl > MOST then return 'ttl_ms must be a whole number from 1 to 2^53' end
+  if size ~= 0 and weight > math.abs(size) then return 'the weight is more than the size' end
+  if not is_word(args.channel) or not is_word(args.note) then return 'channel and note must be one word each' end
+  for _, token in ipairs(args.tokens) do
+    if token == '' then return 'a token is empty' end
+    if (args.size or args.from) and (token == 'watchlock:size' or token == 'watchlock:used'
+        or string.find(token, '^watchlock:weight:')) then
+      return 'a token has a reserved name'
+    end
   end
-  option[ARGV[i]] = ARGV[i + 1]
 end
-local keys_each = #KEYS / #tokens
-if (keys_each ~= 1 and keys_each ~= 2 and keys_each ~= 3) or (ARGV[1] or '') == ''
-    or not string.find(ARGV[2] or '', '^[1-9]%d*$') then
-  return redis.error_reply('ERR usage: acquire key , token ttl_ms (a positive integer)')
-end
-local ttl, replies = tonumber(ARGV[2]), {}
 
--- The usual case: plain mutexes that nobody holds or waits for.
-if not next(option) and keys_each == 2 then
+local function usage(why) return redis.error_reply('ERR usage: acquire key , token ttl_ms [option value]...: ' .. why) end
+local why = problem()
+if why then return usage(why) end
+
+-- The plain case again, for many mutexes at once.
+local tokens, keys_each, replies = args.tokens, args.keys_each, {}
+if ARGV[3] == 'also' and keys_each == 2 then
   local queues, taken = {}, 0
   for i = 1, #tokens do queues[i] = KEYS[2 * i] end
   if redis.call('EXISTS', unpack(queues)) == 0 then
     for i = 1, #tokens do
-      -- At maxmemory this fails even on a held key, which deserves a better answer.
       local set = redis.pcall('SET', KEYS[2 * i - 1], tokens[i], 'NX', 'PX', ARGV[2])
       if set and set.ok then replies[i], taken = 1, taken + 1 end
     end
@@ -48,19 +72,19 @@ if not next(option) and keys_each == 2 then
   if taken == #tokens then return taken == 1 and 1 or replies end
 end
 
---include lib/common.lua
+--include lib/time.lua
 
-local FENCE_KEPT_MS = 600000
-local size, weight = tonumber(option.size or EXCLUSIVE), tonumber(option.weight or 1)
+--include lib/layout.lua
 
--- The clock keeps the fence rising when the counter has expired or been lost.
-local function next_fence(counter)
-  local time = redis.call('TIME')
-  local last = tonumber(redis.call('GET', counter) or 0)
-  local fence = math.max(last + 1, time[1] * 1000000 + time[2], tonumber(option.floor or 0))
-  redis.call('SET', counter, int(fence), 'PXAT', int(math.floor(fence / 1000) + FENCE_KEPT_MS))
-  return fence
-end
+--include lib/lock.lua
+
+--include lib/queue.lua
+
+--include lib/handoff.lua
+
+--include lib/join.lua
+
+--include lib/fence.lua
 
 local function acquired(counter, again)
   if not counter and not again then return 1 end
@@ -75,7 +99,7 @@ local function take_over(lock, old, token)
     expiry = score(lock.key, old)
   else
     local left = redis.call('PTTL', lock.key)
-    if left < 0 and option.from then -- a foreign holder that counts on no expiry
+    if left < 0 and args.from then -- a foreign holder that counts on no expiry
       return redis.call('SET', lock.key, token)
     end
     clock = nil -- read after PTTL, so that the sum errs on the late side
@@ -84,48 +108,35 @@ local function take_over(lock, old, token)
   swap(lock, old, token, math.max(expiry, now() + ttl))
 end
 
-local function take_place(queue, token)
-  local wait = tonumber(option.wait)
-  local place = table.concat({int(now() + wait), int(size), int(weight),
-    option.channel or '-', option.note or '-', token}, ' ')
-  if select(6, string.match(place, PLACE)) ~= token then
-    error('channel and note must not be empty or contain white space')
-  end
-  local arrival = -(score(queue, INDEX .. token) or 0)
-  if arrival > 0 then
-    redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival))
-  else -- a new queue counts from the clock, to come after waiters who have yet to hear of a grant
-    arrival = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or now() * 1000) + 1
-  end
-  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. token)
-  if redis.call('PTTL', queue) < wait then redis.call('PEXPIRE', queue, int(wait)) end
-  return arrival
-end
-
--- The time until a holder or the first waiter lapses, which nobody announces.
+-- The time until a holder lapses or the first waiter is absent, which nobody announces.
 local function next_lapse(lock, first, token)
   local left
-  if lock.size then
+  if lock.backlog then
+    return 0
+  elseif lock.size then
     local soonest = redis.call('ZRANGEBYSCORE', lock.key, '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    left = tonumber(soonest[2]) - now()
+    left = math.max(tonumber(soonest[2]) - now(), 0)
   else
     left = math.max(redis.call('PTTL', lock.key), -1)
   end
-  if first and first.token ~= token and (left < 0 or first.expiry - now() < left) then
-    left = math.max(first.expiry - now(), 0)
+  if first and first.token ~= token and (left < 0 or first.due - now() < left) then
+    left = math.max(first.due - now(), 0)
   end
   return left
 end
 
 local function acquire(key, queue, counter, token)
-  local lock = look(key)
+  local lock = read_lock(key)
   if holds(lock, token) then -- a resent request, or a waiter that was handed the lock
+    if not args.from and ((lock.size or EXCLUSIVE) ~= size or (lock.size and weight_of(lock, token) ~= weight)) then
+      return usage('the token holds the key already, with another size or weight; a token must never repeat')
+    end
     take_over(lock, token, token)
     return acquired(counter, true)
   end
-  if option.from then
-    if not holds(lock, option.from) then return 0 end
-    take_over(lock, option.from, token)
+  if args.from then
+    if not holds(lock, args.from) then return 0 end
+    take_over(lock, args.from, token)
     return acquired(counter)
   end
   if lock.size and size ~= EXCLUSIVE and size ~= lock.size then
@@ -133,17 +144,16 @@ local function acquire(key, queue, counter, token)
       ', not ' .. int(size) .. ' (0 stands for a read-write lock)')
   end
 
-  local first = queue and hand_off(lock, queue, token)
-  if holds(lock, token) then
-    take_over(lock, token, token)
-    return acquired(counter)
-  end
+  -- A waiter joins first, so that the hand-off finds it present and in its place.
+  local arrival = queue and args.wait and join(queue, token) or 0
+  local first = queue and hand_off(lock, queue, token, ttl)
+  if holds(lock, token) then return acquired(counter) end
   if not first and fits(lock, size, weight) then
     grant(lock, token, size, weight, now() + ttl)
     return acquired(counter)
   end
-  if not queue then return 0 end
-  return {0, next_lapse(lock, first, token), option.wait and take_place(queue, token) or 0}
+  if not queue and not args.explain then return 0 end
+  return {0, next_lapse(lock, first, token), arrival, args.explain and string.sub(lock.owner or '', 1, 1100)}
 end
 
 for i, token in ipairs(tokens) do

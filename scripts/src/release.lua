@@ -4,6 +4,7 @@
 -- ARGV  token [option value]... [also token...]
 --
 --   keep MS   leave the lock taken, by a marker that nobody owns, for MS
+--   check 1   give up nothing, but reply as a release would
 --   also      one more lock for each further token; KEYS repeats for each
 --
 -- Reply, or with "also" a list of them:
@@ -11,21 +12,21 @@
 --   {1, 0, 1}  released, but the hold had been revoked
 --   0          the token did not hold the lock
 
-local option, tokens = {}, {ARGV[1]}
-for i = 2, #ARGV, 2 do
-  if ARGV[i] == 'also' then
-    tokens = {ARGV[1], unpack(ARGV, i + 1)}
-    break
-  end
-  option[ARGV[i]] = ARGV[i + 1]
-end
-local keys_each = #KEYS / #tokens
-if (keys_each ~= 1 and keys_each ~= 2) or not ARGV[1] then
-  return redis.error_reply('ERR usage: release key , token')
+-- The plain case: one mutex that the token holds, and that nobody waits for.
+if #ARGV == 1 and (#KEYS == 1 or (#KEYS == 2 and redis.call('EXISTS', KEYS[2]) == 0))
+    and redis.pcall('GET', KEYS[1]) == ARGV[1] then
+  redis.call('DEL', KEYS[1])
+  return 1
 end
 
--- The usual case: mutexes that their tokens hold, and that nobody waits for.
-if not option.keep and keys_each == 2 then
+--include lib/arguments.lua
+
+local args = read_arguments(2, {keep = 0, check = 1}, 2)
+if args.problem then return redis.error_reply('ERR usage: release key , token [option value]...: ' .. args.problem) end
+
+-- The plain case again, for many mutexes at once.
+local tokens, keys_each = args.tokens, args.keys_each
+if ARGV[2] == 'also' and keys_each == 2 then
   local keys, queues, replies = {}, {}, {}
   for i = 1, #tokens do keys[i], queues[i] = KEYS[2 * i - 1], KEYS[2 * i] end
   if redis.call('EXISTS', unpack(queues)) == 0 then
@@ -40,13 +41,21 @@ if not option.keep and keys_each == 2 then
   end
 end
 
---include lib/common.lua
+--include lib/time.lua
+
+--include lib/layout.lua
+
+--include lib/lock.lua
+
+--include lib/queue.lua
+
+--include lib/handoff.lua
 
 local REVOKED, COOLING = 'watchlock:revoked:', 'watchlock:cooling:'
 
 local function let_go(lock, holder, token)
-  if option.keep then
-    swap(lock, holder, COOLING .. token, now() + option.keep)
+  if args.keep then
+    swap(lock, holder, COOLING .. token, now() + args.keep)
   elseif lock.size then
     remove_share(lock, holder)
     save_shares(lock)
@@ -56,29 +65,25 @@ local function let_go(lock, holder, token)
   end
 end
 
-local function leave_queue(queue, token)
-  local index = score(queue, INDEX .. token)
-  if index then
-    redis.call('ZREMRANGEBYSCORE', queue, int(-index), int(-index))
+local function serve_queue(lock, queue, token, released)
+  local arrival = not released and arrival_of(queue, token)
+  if arrival then
+    remove_place(queue, arrival)
     redis.call('ZREM', queue, INDEX .. token)
   end
-end
-
-local function serve_queue(lock, queue, token, released)
-  if not released then leave_queue(queue, token) end
   local first = hand_off(lock, queue)
-  if first and option.keep then tell(first, 'retry') end -- to learn the new expiry
+  if first and args.keep then tell(first, 'retry') end -- to learn the new expiry
 end
 
 local function release(key, queue, token)
-  local lock, reply = look(key), 0
+  local lock, holder, reply = read_lock(key), nil, 0
   if holds(lock, token) then
-    let_go(lock, token, token)
-    reply = 1
+    holder, reply = token, 1
   elseif holds(lock, REVOKED .. token) then
-    let_go(lock, REVOKED .. token, token)
-    reply = {1, 0, 1}
+    holder, reply = REVOKED .. token, {1, 0, 1}
   end
+  if args.check then return reply end
+  if holder then let_go(lock, holder, token) end
   -- The release stands even if the queue cannot be served, as happens while a
   -- slot migrates. The waiters' own calls then serve it, or report why not.
   if queue then pcall(serve_queue, lock, queue, token, reply == 1) end

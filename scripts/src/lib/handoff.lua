@@ -1,0 +1,57 @@
+-- Waiters also poll, so a message that the ACL refuses is no failure.
+local function tell(waiter, news, detail)
+  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
+end
+
+-- The waiter may have died just now, so it gets the lock only for its window.
+-- The message says how much sooner than the place that ends.
+local function grant_to_waiter(lock, waiter)
+  local expiry = window_end(waiter)
+  grant(lock, waiter.token, waiter.size, waiter.weight, expiry)
+  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+end
+
+-- A waiter that has come to the front must ask within its window, like any other.
+local function end_quiet(queue, waiter)
+  local arrival = arrival_of(queue, waiter.token)
+  remove_place(queue, arrival)
+  waiter.quiet = false
+  write_place(queue, waiter, arrival)
+end
+
+-- Gives the lock to waiters in order of arrival for as long as they fit, and drops
+-- those that are absent. Returns the waiter that it stopped at, if any. caller is
+-- the token that is asking now, if any: it gets caller_ttl, and needs no message.
+--
+-- A quiet waiter has not been asking, so its window opens when it comes to the
+-- front. It gets no such credit right behind an absent waiter. That is why any
+-- number of dead waiters cost one window in all.
+local function hand_off(lock, queue, caller, caller_ttl)
+  local behind_absent = false
+  for step = 0, STEPS do
+    local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
+    if not places[1] then return nil end
+    local waiter = read_place(places[1])
+    if waiter.quiet and not behind_absent then waiter.due = window_end(waiter) end
+    behind_absent = waiter.due <= now()
+    local wants = not behind_absent and not holds(lock, waiter.token)
+
+    if wants and not fits(lock, waiter.size, waiter.weight) then
+      if waiter.quiet then end_quiet(queue, waiter) end
+      return waiter
+    elseif step == STEPS then
+      if waiter.quiet then end_quiet(queue, waiter) end
+      tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
+      lock.backlog = true
+      return waiter
+    elseif wants and waiter.token == caller then
+      grant(lock, caller, waiter.size, waiter.weight, now() + caller_ttl)
+    elseif wants then
+      grant_to_waiter(lock, waiter)
+    elseif behind_absent and waiter.expiry > now() then
+      tell(waiter, 'retry') -- if it is alive after all, it takes its place again
+    end
+    redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
+    if not places[2] then return nil end -- while its slot migrates, a key just removed must not be touched
+  end
+end

@@ -1,0 +1,85 @@
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
+
+-- How many lapsed shares, and how many waiters, a call deals with for each lock.
+-- The next call carries on, so that none stalls the server.
+local STEPS = math.max(math.floor(200 / #args.tokens), 4)
+
+local function holds(lock, token)
+  if lock.size then return (score(lock.key, token) or 0) >= now() end
+  return lock.owner == token
+end
+
+local function fits(lock, size, weight)
+  return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
+end
+
+local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) or -1) end
+
+local function remove_share(lock, token)
+  local weight = weight_of(lock, token)
+  redis.call('ZREM', lock.key, token, WEIGHT .. token)
+  lock.used = lock.used - weight
+  return weight
+end
+
+local function add_share(lock, token, weight, expiry)
+  -- A lapsed share of the same token may not have been dropped yet.
+  if lock.backlog and score(lock.key, token) then remove_share(lock, token) end
+  redis.call('ZADD', lock.key, int(expiry), token)
+  if weight > 1 then redis.call('ZADD', lock.key, int(-weight), WEIGHT .. token) end
+  lock.used = lock.used + weight
+end
+
+-- Makes a shared lock last exactly as long as its last holder.
+local function save_shares(lock)
+  if lock.used > 0 then
+    redis.call('ZADD', lock.key, int(-lock.size), SIZE, int(-lock.used), USED)
+    local last = redis.call('ZRANGE', lock.key, -1, -1, 'WITHSCORES')
+    redis.call('PEXPIREAT', lock.key, int(tonumber(last[2])))
+    if redis.call('EXISTS', lock.key) == 1 then return end -- an expiry that has come deletes it
+  else
+    redis.call('DEL', lock.key)
+  end
+  lock.free, lock.size = true, nil
+end
+
+-- Reads the lock at key and drops its lapsed shares. The result has free set,
+-- or owner, or size and used; with none of them it is somebody's data.
+local function read_lock(key)
+  local kind = redis.call('TYPE', key).ok
+  local lock = {key = key, free = kind == 'none'}
+  if kind == 'string' then
+    lock.owner = redis.call('GET', key)
+  elseif kind == 'zset' and score(key, SIZE) then
+    lock.size, lock.used = -score(key, SIZE), -score(key, USED)
+    local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()), 'LIMIT', 0, STEPS)
+    for _, token in ipairs(lapsed) do remove_share(lock, token) end
+    if #lapsed > 0 then save_shares(lock) end
+    lock.backlog = #lapsed == STEPS
+  end
+  return lock
+end
+
+local function grant(lock, token, size, weight, expiry)
+  if lock.free and size ~= EXCLUSIVE then lock.size, lock.used = size, 0 end
+  lock.free = false
+  if size == EXCLUSIVE then
+    redis.call('SET', lock.key, token, 'PXAT', int(expiry))
+    lock.owner = token
+  else
+    add_share(lock, token, weight, expiry)
+    save_shares(lock)
+  end
+end
+
+-- Puts new where old was, with no moment in between at which the lock is free.
+local function swap(lock, old, new, expiry)
+  if lock.size then
+    add_share(lock, new, remove_share(lock, old), expiry)
+    save_shares(lock)
+  else
+    redis.call('PEXPIREAT', lock.key, int(expiry)) -- first, as it lets SET run at maxmemory
+    redis.call('SET', lock.key, new, 'PXAT', int(expiry))
+    lock.owner = new
+  end
+end

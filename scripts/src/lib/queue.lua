@@ -1,0 +1,35 @@
+-- A queue is a sorted set with two members for each waiter: its place, scored
+-- by arrival, and INDEX .. token, scored by the negated arrival.
+--
+-- A place with a window carries it at the end of its note, where scripts that
+-- know nothing of windows pass it by. due is when the waiter counts as absent.
+local INDEX = '?'
+local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
+local WINDOW = '^(.*);window=(%d+),due=(%d+),quiet=([01])$'
+
+local function read_place(place)
+  local expiry, size, weight, channel, note, token = string.match(place, PLACE)
+  local own_note, window, due, quiet = string.match(note, WINDOW)
+  return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
+    channel = channel, note = own_note or note, token = token,
+    window = window and tonumber(window), due = tonumber(due or expiry), quiet = quiet == '1'}
+end
+
+local function arrival_of(queue, token)
+  local negated = score(queue, INDEX .. token)
+  return negated and -negated
+end
+
+local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival)) end
+
+local function write_place(queue, waiter, arrival)
+  local note = waiter.note
+  if waiter.window then
+    note = note .. ';window=' .. int(waiter.window) .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+  end
+  local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
+  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
+end
+
+-- The end of a window that opens now. It never outlasts the place.
+local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
