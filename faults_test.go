@@ -45,38 +45,39 @@ func TestReleaseWhoseReplyIsLostSucceeds(t *testing.T) {
 }
 
 func TestLockCancelledInFlightReturnsAtOnceAndLeavesNothing(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(withoutPolling...)
 		for _, stuck := range []faultproxy.Target{faultproxy.Request, faultproxy.Reply} {
 			trap := proxy.Hold(stuck, acquireSHA)
 			ctx, cancel := context.WithCancel(f.ctx)
 			locking := f.startCall(func() error { return m.Mutex(f.key).Lock(ctx) })
 			f.await("the acquire is in flight", trap.Sprung)
+			releases := proxy.Counter(releaseSHA)
 			cancel()
-			f.requireErrorIs(locking.awaitResult(), context.Canceled)
-			time.Sleep(100 * time.Millisecond) // for a first release to overtake it
+			f.requireErrorIs(locking.promptResult(), context.Canceled)
+			f.eventually("a first release has overtaken the acquire", func() bool { return releases() > 0 })
 			trap.Release()
-			time.Sleep(100 * time.Millisecond) // for the acquire to land
+			f.settle() // so the acquire has landed
 			f.awaitNoKeys()
 		}
 	})
 }
 
 func TestAcquireThatLandsAfterItsTimeoutIsStillCleanedUp(t *testing.T) {
-	onRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour), watchlock.WithFencing())
 		late := proxy.Hold(faultproxy.Request, acquireSHA)
 		mu := f.mustLock(m.Mutex(f.key)) // by a second request
 		f.requireNoError(mu.Unlock(f.ctx))
 		fence := f.redis.Get(f.ctx, keyname.Fence(f.key)).Val()
 		late.Release()
-		f.eventually("the first request lands", func() bool { return f.redis.Get(f.ctx, keyname.Fence(f.key)).Val() != fence })
+		f.promptly("the first request lands", func() bool { return f.redis.Get(f.ctx, keyname.Fence(f.key)).Val() != fence })
 		f.eventually("its key is released", func() bool { return f.redis.Exists(f.ctx, f.key).Val() == 0 })
 	})
 }
 
 func TestLockRidesOutAnOutageForOneTTL(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager()
 		proxy.Refuse(true)
 		f.requireErrorIs(m.Mutex(f.key).TryLock(f.ctx), syscall.ECONNREFUSED)
@@ -86,18 +87,21 @@ func TestLockRidesOutAnOutageForOneTTL(t *testing.T) {
 		f.require(time.Since(began) >= shortTTL && !errors.Is(err, context.DeadlineExceeded), "after %v: %v", time.Since(began), err)
 
 		waiting := f.startLock(m.Mutex(f.key))
-		time.Sleep(shortTTL)
+		f.sleep(shortTTL)
+		waiting.requireBlocked()
 		proxy.Refuse(false)
 		f.requireNoError(waiting.awaitResult())
 	})
 }
 
 func TestUnlockReturnsWhenRedisIsSilentAndReleasesLater(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(withoutPolling...)
 		mu := f.mustLock(m.Mutex(f.key))
 		proxy.Blackhole(true)
+		began := time.Now()
 		f.requireErrorContains(mu.Unlock(f.ctx), "no answer")
+		f.requireElapsed(began, 5*time.Second)
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrNotHeld)
 		proxy.Blackhole(false)
 		f.awaitNoKeys()
@@ -105,14 +109,15 @@ func TestUnlockReturnsWhenRedisIsSilentAndReleasesLater(t *testing.T) {
 }
 
 func TestWaitsAreBoundedEvenIfTheClientHasNoTimeouts(t *testing.T) {
-	onRedis(t, func(f *fixture) {
-		proxy := faultproxy.Start(t, f.servers[0].addr)
-		client := redis.NewClient(&redis.Options{Addr: proxy.Addr(), ReadTimeout: -1, WriteTimeout: -1})
-		defer client.Close()
+	inBubbleAndOnRedis(t, func(f *fixture) {
+		proxy, options := f.newProxy(0)
+		options.ReadTimeout, options.WriteTimeout = -1, -1
+		client := f.newClient(options)
 		m := watchlock.New(client, watchlock.WithTTL(shortTTL/2))
 		f.requireNoError(client.Ping(f.ctx).Err())
 		proxy.Blackhole(true)
 		f.require(m.Mutex(f.key).Lock(f.ctx) != nil, "locked through a black hole")
+		f.requireNoError(f.ctx.Err()) // so Lock gave up by itself
 		f.requireNoError(m.Close())
 		f.require(client.Options().ReadTimeout == 0, "the client was reconfigured")
 	})
@@ -147,7 +152,7 @@ func TestEverythingWorksAfterScriptFlush(t *testing.T) {
 }
 
 func TestConcurrentCallsShareScriptCallsAndOneBadKeyFailsAlone(t *testing.T) {
-	onRedis(t, func(f *fixture) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
 		const locks = 200
 		f.requireNoError(f.redis.Set(f.ctx, keyname.Queue("bad"), "not a queue", 0).Err())
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(3 * shortTTL))
@@ -190,7 +195,7 @@ func validFor(d time.Duration) []watchlock.Option {
 }
 
 func TestAcquireAnsweredAfterItsValidityIsNotALock(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		const validity = 100 * time.Millisecond
 		m, proxy := f.newProxiedManager(validFor(validity)...)
 		mu := m.Mutex(f.key)
@@ -198,7 +203,7 @@ func TestAcquireAnsweredAfterItsValidityIsNotALock(t *testing.T) {
 		trying := f.startCall(func() error { return mu.TryLock(f.ctx) })
 		f.await("the key is granted", granted.Sprung)
 		f.requireNoError(f.redis.Set(f.ctx, f.key, "rival", time.Hour).Err()) // as if it had expired, and been taken
-		time.Sleep(validity)
+		f.sleep(validity)
 		granted.Release()
 
 		f.requireErrorIs(trying.awaitResult(), watchlock.ErrLocked)
@@ -209,7 +214,7 @@ func TestAcquireAnsweredAfterItsValidityIsNotALock(t *testing.T) {
 }
 
 func TestLockAnsweredAfterItsValidityAsksAgain(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		const validity = 300 * time.Millisecond
 		m, proxy := f.newProxiedManager(validFor(validity)...)
 		mu := m.Mutex(f.key)
@@ -217,7 +222,7 @@ func TestLockAnsweredAfterItsValidityAsksAgain(t *testing.T) {
 		granted := proxy.Hold(faultproxy.Reply, acquireSHA)
 		locking := f.startLock(mu)
 		f.await("the key is granted", granted.Sprung)
-		time.Sleep(validity)
+		f.sleep(validity)
 		granted.Release()
 
 		f.requireNoError(locking.awaitResult())
@@ -227,7 +232,7 @@ func TestLockAnsweredAfterItsValidityAsksAgain(t *testing.T) {
 }
 
 func TestAcquireThatIsAlwaysAnsweredLateSaysSoAndLeavesNothing(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		const validity = 20 * time.Millisecond
 		m, proxy := f.newProxiedManager(validFor(validity)...)
 		proxy.Delay(validity)
@@ -237,16 +242,18 @@ func TestAcquireThatIsAlwaysAnsweredLateSaysSoAndLeavesNothing(t *testing.T) {
 }
 
 func TestUnlockReturnsWhileAHookOfTheClientBlocks(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, hook := f.newManagerWithBlockingHook(releaseSHA)
 		defer close(hook.open)
 		mu := f.mustLock(m.Mutex(f.key, watchlock.WithTTL(shortTTL)))
-		time.Sleep(50 * time.Millisecond) // so that the release travels alone
+		began := time.Now()
 		f.requireErrorContains(f.startCall(func() error { return mu.Unlock(f.ctx) }).awaitResult(), "no answer")
+		f.requireElapsed(began, shortTTL)
 	})
 }
 
 // A blockingHook holds up the pipelines that call one script, until open is closed.
+// That is inside the client, where no timeout reaches them.
 type blockingHook struct {
 	script  string
 	blocked atomic.Int32

@@ -22,7 +22,7 @@ import (
 
 // This file has the places where a test can run. Each is a subtest, so -run picks them:
 //
-//	go test -run Test/bubble .            # what needs neither a server nor real time
+//	go test -run Test/bubble .            # the bubbles, but for those nested in a table
 //	go test -run Test/conformance .       # the properties that hold on every deployment
 //	REDIS_SERVER=PROGRAM go test -run Test/conformance-redis -parallel 2 . # on one slow server
 //

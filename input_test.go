@@ -313,7 +313,7 @@ func TestRepeatedTokenIsRefusedAndSparesTheHolder(t *testing.T) {
 }
 
 func TestPanickingTokenFuncLeavesTheMutexUsable(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		calls := 0
 		mu := f.newMutex(watchlock.WithTokenFunc(func() string {
 			if calls++; calls == 1 {

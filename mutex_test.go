@@ -35,10 +35,12 @@ func TestContextBoundsTheWaitNotTheHold(t *testing.T) {
 		f.awaitRenewal(mu.Lease())
 		f.require(mu.Lease().Context().Value(name{}) == "kept", "the lease lost the context's value")
 
+		began := time.Now()
 		ctx, cancel = context.WithTimeout(f.ctx, 50*time.Millisecond)
 		defer cancel()
 		rival := f.newMutex()
 		f.requireErrorIs(rival.Lock(ctx), context.DeadlineExceeded)
+		f.requireElapsed(began, 50*time.Millisecond)
 		f.awaitLeaseEnd(rival.Lease(), watchlock.ErrNotHeld)
 		f.requireErrorIs(rival.Unlock(f.ctx), watchlock.ErrNotHeld)
 	})
@@ -74,7 +76,7 @@ func TestLateUnlockCannotFreeAnotherGoroutine(t *testing.T) {
 		second := f.startLock(mu)
 		second.requireBlocked()
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
-		f.requireNoError(second.awaitResult())
+		f.requireNoError(second.promptResult())
 		f.requireKeyTaken()
 		f.requireNoError(mu.Unlock(f.ctx))
 	})
@@ -142,8 +144,8 @@ func TestCloseEndsLeasesAndWaitersButKeepsKeys(t *testing.T) {
 
 		f.requireNoError(m.Close())
 		f.requireErrorIs(context.Cause(mu.Lease().Context()), watchlock.ErrClosed)
-		f.requireErrorIs(remote.awaitResult(), watchlock.ErrClosed)
-		f.requireErrorIs(local.awaitResult(), watchlock.ErrClosed)
+		f.requireErrorIs(remote.promptResult(), watchlock.ErrClosed)
+		f.requireErrorIs(local.promptResult(), watchlock.ErrClosed)
 		f.requireErrorIs(m.Mutex(f.key+":other").Lock(f.ctx), watchlock.ErrClosed)
 		f.requireKeyTaken()
 
@@ -263,7 +265,8 @@ func TestMaxHoldEndsAHungHolder(t *testing.T) {
 		latest := time.Now().Add(maximum)
 		f.awaitLeaseEnd(hung.Lease(), watchlock.ErrLost)
 		f.requireErrorContains(context.Cause(hung.Lease().Context()), "maximum hold")
-		f.require(time.Since(began) >= maximum && !hung.Lease().Deadline().After(latest), "the lease did not end at its maximum")
+		f.requireElapsed(began, maximum)
+		f.requireBetween("the deadline", hung.Lease().Deadline(), began.Add(maximum), latest)
 		f.mustLock(f.newMutex()) // so renewal has stopped
 		f.requireErrorIs(hung.Unlock(f.ctx), watchlock.ErrLost)
 	})
@@ -305,7 +308,7 @@ func TestLeadEndsWithItsContext(t *testing.T) {
 }
 
 func TestLeadOutlastsAnOutage(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		failures := make(chan struct{}, 100)
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(shortTTL), watchlock.WithObserver(func(_ context.Context, e watchlock.Event) {
 			if e.Kind == watchlock.EventAcquireFailed {
@@ -320,6 +323,8 @@ func TestLeadOutlastsAnOutage(t *testing.T) {
 	})
 }
 
+// This meets a key in its last millisecond, when setting its expiry deletes it in
+// mid-script. It repeats, because a real clock must tick at the right moment.
 func TestUnlockAsTheMinimumHoldEndsLeavesNoKeyForEver(t *testing.T) {
 	onRedis(t, func(f *fixture) {
 		m := f.newManager(watchlock.WithMinHold(time.Millisecond))

@@ -81,42 +81,37 @@ func blockedObserver() (option watchlock.Option, stopped <-chan struct{}, resume
 func (e journalEntry) origin() time.Time { return e.Time.Add(-e.Duration) }
 
 func TestEventsTellOfAWaitAndAHoldWithTheirDurations(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
+		const wait, hold = 100 * time.Millisecond, 30 * time.Millisecond
 		j := f.newJournal()
-		m := f.newManager(j.option(), watchlock.WithPollInterval(time.Millisecond))
+		m := f.newManager(j.option(), watchlock.WithPollInterval(wait/10))
 		rival, mu := f.mustLock(f.newMutex()), m.Mutex(f.key)
 
 		called := time.Now()
 		waiting := f.startCall(func() error { return mu.Lock(context.WithValue(f.ctx, tagKey{}, "asker")) })
-		f.awaitWaiters(f.key, 1)
-		queued := time.Now()
-		waiting.requireBlocked() // through many polls, which are one wait
-		freed := time.Now()
+		f.sleep(wait) // through many polls, which are one wait
+		waiting.requireBlocked()
 		f.requireNoError(rival.Unlock(f.ctx))
-		f.requireNoError(waiting.awaitResult())
-		locked, token := time.Now(), mu.Lease().Token()
+		f.requireNoError(waiting.promptResult())
+		token := mu.Lease().Token()
+		f.sleep(hold)
 		f.requireNoError(mu.Unlock(f.ctx))
-		unlocked := time.Now()
 
 		events := j.requireExactly(m, watchlock.EventWaiting, watchlock.EventAcquired, watchlock.EventReleased)
 		for i, want := range []struct {
-			token        string
-			time, origin [2]time.Time
-		}{
-			{"", [2]time.Time{called, freed}, [2]time.Time{called, queued}},
-			{token, [2]time.Time{freed, locked}, [2]time.Time{called, queued}},
-			{token, [2]time.Time{locked, unlocked}, [2]time.Time{freed, locked}},
-		} {
+			token           string
+			after, duration time.Duration
+		}{{"", 0, 0}, {token, wait, wait}, {token, wait + hold, hold}} {
 			e := events[i]
 			f.require(e.Key == f.key && e.Token == want.token && e.tag == "asker" && e.Err == nil && e.Dropped == 0, "wrong event: %+v", e)
-			f.requireBetween("the time of "+string(e.Kind), e.Time, want.time[0], want.time[1])
-			f.requireBetween("the origin of "+string(e.Kind), e.origin(), want.origin[0], want.origin[1])
+			f.requireTime("the time of "+string(e.Kind), e.Time, called.Add(want.after))
+			f.require(e.Duration == want.duration, "the duration of %s is %v, want %v", e.Kind, e.Duration, want.duration)
 		}
 	})
 }
 
 func TestUncontendedHoldOfAnyKindIsTwoEvents(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		j := f.newJournal()
 		m := f.newManager(j.option())
 		work := func(context.Context) error { return nil }
@@ -135,7 +130,7 @@ func TestUncontendedHoldOfAnyKindIsTwoEvents(t *testing.T) {
 }
 
 func TestFailedAcquireIsReportedWithItsError(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		j := f.newJournal()
 		m := f.newManager(j.option())
 		f.mustLock(f.newMutex())
@@ -145,28 +140,28 @@ func TestFailedAcquireIsReportedWithItsError(t *testing.T) {
 		called := time.Now()
 		waiting := f.startCall(func() error { return m.Mutex(f.key).Lock(ctx) })
 		f.awaitWaiters(f.key, 1)
-		queued := time.Now()
+		f.sleep(time.Second)
 		cancel()
-		f.requireErrorIs(waiting.awaitResult(), context.Canceled)
+		f.requireErrorIs(waiting.promptResult(), context.Canceled)
 
 		events := j.requireExactly(m, watchlock.EventAcquireFailed, watchlock.EventWaiting, watchlock.EventAcquireFailed)
 		f.requireErrorIs(events[0].Err, watchlock.ErrLocked)
 		f.requireErrorIs(events[2].Err, context.Canceled)
-		f.requireBetween("the origin of the failure", events[2].origin(), called, queued)
+		f.requireTime("the origin of the failure", events[2].origin(), called)
+		f.requireTime("the failure", events[2].Time, called.Add(time.Second))
 	})
 }
 
 func TestLossIsReportedOnceWhoeverFindsIt(t *testing.T) {
-	t.Parallel()
 	for finder, lifetime := range map[string]time.Duration{"renewal": shortTTL, "Unlock": time.Hour} {
 		t.Run(finder, func(t *testing.T) {
-			inBubbleAndOnRedis(t, func(f *fixture) {
+			inBubble(t, func(f *fixture) {
 				j := f.newJournal()
 				m := f.newManager(j.option(), watchlock.WithTTL(lifetime))
-				called := time.Now()
 				mu := f.mustLock(m.Mutex(f.key))
 				locked, lease := time.Now(), mu.Lease()
 				f.deleteKey(f.key)
+				f.sleep(shortTTL / 10)
 				if finder == "renewal" {
 					j.awaitAtLeast(2)
 				}
@@ -175,7 +170,7 @@ func TestLossIsReportedOnceWhoeverFindsIt(t *testing.T) {
 				for _, e := range j.requireExactly(m, watchlock.EventAcquired, watchlock.EventLost, watchlock.EventReleased)[1:] {
 					f.requireErrorIs(e.Err, watchlock.ErrLost)
 					f.require(e.Token == lease.Token(), "wrong token: %+v", e)
-					f.requireBetween("the origin of "+string(e.Kind), e.origin(), called, locked)
+					f.requireTime("the origin of "+string(e.Kind), e.origin(), locked)
 				}
 			})
 		})
@@ -183,12 +178,12 @@ func TestLossIsReportedOnceWhoeverFindsIt(t *testing.T) {
 }
 
 func TestFailedRenewalIsReportedSinceTheLastSuccess(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		const lifetime, grace = 2 * shortTTL, shortTTL / 10
 		j := f.newJournal()
 		m, proxy := f.newProxiedManager(j.option(), watchlock.WithTTL(lifetime), watchlock.WithGrace(grace))
 		mu := f.mustLock(m.Mutex(f.key))
-		locked, lease := time.Now(), mu.Lease()
+		lease := mu.Lease()
 		f.awaitRenewal(lease)
 		lost := proxy.Lose(faultproxy.Request, extendSHA)
 		f.await("a renewal is lost", lost.Sprung)
@@ -197,13 +192,13 @@ func TestFailedRenewalIsReportedSinceTheLastSuccess(t *testing.T) {
 		e := j.awaitAtLeast(2)[1]
 		f.require(e.Kind == watchlock.EventRenewalFailed && e.Token == lease.Token(), "wrong event: %+v", e)
 		f.require(e.Err != nil && !errors.Is(e.Err, watchlock.ErrLost), "the event's error is %v", e.Err)
-		f.requireBetween("the origin of the failure", e.origin(), locked, lastSuccess)
+		f.requireTime("the origin of the failure", e.origin(), lastSuccess)
 		f.requireNoError(mu.Unlock(f.ctx))
 	})
 }
 
 func TestLockObserversAddToTheManagers(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		all, first, second := f.newJournal(), f.newJournal(), f.newJournal()
 		m := f.newManager(all.option())
 		a, b := m.Mutex("a", first.option()), m.Mutex("b", second.option())
@@ -246,7 +241,7 @@ func TestBlockedObserverDelaysNeitherRenewalNorLoss(t *testing.T) {
 }
 
 func TestNewestEventsAreDroppedAndCounted(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		const kept, dropped = 4096, 10
 		j := f.newJournal()
 		blocked, stopped, resume := blockedObserver()

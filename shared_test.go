@@ -21,7 +21,7 @@ func (f *fixture) startShare(n int, acquire func(context.Context) (*watchlock.Le
 	f.awaitWaiters(f.key, n)
 	return c, func() *watchlock.Lease {
 		f.Helper()
-		f.requireNoError(c.awaitResult())
+		f.requireNoError(c.promptResult())
 		return lease
 	}
 }
@@ -58,14 +58,14 @@ func TestNeitherReadersNorWritersStarve(t *testing.T) {
 		f.awaitWaiters(f.key, 4)
 
 		f.requireNoError(reader.Release(f.ctx))
-		f.requireNoError(writer.awaitResult())
+		f.requireNoError(writer.promptResult())
 		early.requireBlocked()
 		f.requireNoError(rw.Unlock(f.ctx))
 		first, second := earlyLease(), lateLease()
 		f.requireNoError(first.Release(f.ctx))
 		lastWriter.requireBlocked()
 		f.requireNoError(second.Release(f.ctx))
-		f.requireNoError(lastWriter.awaitResult())
+		f.requireNoError(lastWriter.promptResult())
 	})
 }
 
@@ -113,7 +113,7 @@ func TestLargeRequestIsNotStarved(t *testing.T) {
 		behind.requireBlocked()
 
 		cancel() // which lets in the request behind it
-		f.requireErrorIs(impatient.awaitResult(), context.Canceled)
+		f.requireErrorIs(impatient.promptResult(), context.Canceled)
 		f.requireNoError(behindLease().Release(f.ctx))
 		f.requireRefused(sem.TryAcquire(f.ctx, 1))
 		f.requireNoError(small.Release(f.ctx))
@@ -188,6 +188,8 @@ func TestMoreReadersThanOneScriptCallServesAllGetIn(t *testing.T) {
 }
 
 // addDeadSharers leaves n holders of a shared lock, who lapse a millisecond apart.
+// A script may then meet the key in its last millisecond, when setting its expiry
+// deletes it. The tests repeat, because a real clock must tick at the right moment.
 func (f *fixture) addDeadSharers(key string, size, n int) {
 	for i := range n {
 		f.requireNoError(f.redis.Eval(f.ctx, scripts.Acquire, []string{key}, fmt.Sprint("dead", i), 30+i, "size", size).Err())

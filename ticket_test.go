@@ -97,7 +97,7 @@ func (f *fixture) cancelResume(ticket string, opts ...watchlock.Option) {
 	resuming := f.startCall(func() error { return m.Mutex(f.key).Resume(ctx, ticket) })
 	f.await("the ticket is in use", trap.Sprung)
 	cancel()
-	f.requireErrorIs(resuming.awaitResult(), context.Canceled)
+	f.requireErrorIs(resuming.promptResult(), context.Canceled)
 	trap.Release()
 	f.requireNoError(m.Close())
 }
@@ -138,7 +138,7 @@ func TestTicketThatLostAKeyDoesNotProlongTheOthers(t *testing.T) {
 }
 
 func TestOneOfTwoResumesThatSplitAQuorumWins(t *testing.T) {
-	inQuorumBubbleAndOnRedis(t, func(f *fixture) {
+	inQuorumBubble(t, func(f *fixture) {
 		f.requireNoError(f.stores[2].Set(f.ctx, f.key, "a loser's vote", 0).Err())
 		ticket, err := f.mustLock(f.newMutex()).Detach(f.ctx)
 		f.requireNoError(err)
@@ -184,13 +184,13 @@ func TestResumeThatMayHoldAPartDoesNotCallTheTicketSpent(t *testing.T) {
 }
 
 func TestRefreshThatLandsAfterDetachIsCleanedUp(t *testing.T) {
-	onRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		holder := f.mustLock(f.newMutex())
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour))
 		mu := m.Mutex(f.key)
 		waiting := f.startLock(mu)
 		f.awaitWaiters(f.key, 1)
-		f.eventually("the waiter has subscribed", func() bool { return len(f.redis.PubSubChannels(f.ctx, "*").Val()) == 1 })
+		f.promptly("the waiter has subscribed", func() bool { return len(f.redis.PubSubChannels(f.ctx, "*").Val()) == 1 })
 		late := proxy.Hold(faultproxy.Request, acquireSHA)
 		f.await("a refresh is in flight", late.Sprung)
 		f.requireNoError(holder.Unlock(f.ctx))
@@ -198,7 +198,7 @@ func TestRefreshThatLandsAfterDetachIsCleanedUp(t *testing.T) {
 		ticket, err := mu.Detach(f.ctx)
 		f.requireNoError(err)
 		late.Release()
-		time.Sleep(100 * time.Millisecond) // for the refresh to land
+		f.settle() // so the refresh has landed
 		f.eventually("the old token has left the queue", func() bool { return f.redis.Exists(f.ctx, keyname.Queue(f.key)).Val() == 0 })
 		f.requireNoError(f.newMutex().Resume(f.ctx, ticket))
 	})

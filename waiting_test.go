@@ -21,17 +21,20 @@ import (
 	"github.com/watchlock/watchlock/scripts"
 )
 
-// settled waits until a single server has n waiters on the fixture's key and a live
-// subscription, and count has stopped moving.
-func (f *fixture) settled(n int, count func() int) {
+// startSubscribedWaiter runs wait, which must be the first to wait through the
+// proxy. It returns when the waiter is subscribed, and Redis has run its last request.
+func (f *fixture) startSubscribedWaiter(proxy *faultproxy.Proxy, wait func() error) *call {
 	f.Helper()
-	f.awaitWaiters(f.key, n)
-	f.eventually("the waiter is subscribed", func() bool { return len(f.redis.PubSubChannels(f.ctx, "*").Val()) > 0 })
-	f.eventually("the waiter is quiet", func() bool {
-		before := count()
-		time.Sleep(500 * time.Millisecond)
-		return count() == before
-	})
+	subscribe := proxy.Hold(faultproxy.Request, "subscribe")
+	waiting := f.startCall(wait)
+	f.awaitWaiters(f.key, 1)
+	// A new subscription makes the waiter ask once more, as it may have missed a message.
+	refreshed := proxy.Hold(faultproxy.Reply, acquireSHA)
+	subscribe.Release()
+	f.await("the waiter has asked again", refreshed.Sprung)
+	refreshed.Release()
+	f.settle()
+	return waiting
 }
 
 func TestWaitersAreServedInOrder(t *testing.T) {
@@ -57,7 +60,7 @@ func TestWaitersAreServedInOrder(t *testing.T) {
 		}
 		f.requireNoError(holder.Unlock(f.ctx))
 		for i, c := range calls {
-			f.requireNoError(c.awaitResult())
+			f.requireNoError(c.promptResult())
 			f.require(<-served == i, "waiter %d was served out of turn", i)
 		}
 	})
@@ -71,7 +74,7 @@ func TestReleaseHandsOffWithoutPolling(t *testing.T) {
 		f.awaitWaiters(f.key, 1)
 		f.requireNoError(holder.Unlock(f.ctx))
 		f.requireErrorIs(holder.TryLock(f.ctx), watchlock.ErrLocked)
-		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(waiting.promptResult())
 		f.requireNoError(waiter.Unlock(f.ctx))
 		f.require(f.redis.Exists(f.ctx, f.key, keyname.Queue(f.key)).Val() == 0, "keys were left behind")
 	})
@@ -97,21 +100,22 @@ func TestFenceRisesThroughHandOffs(t *testing.T) {
 }
 
 func TestHandOffNeedsNoRoundTripAndWakesOneWaiter(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		holder := f.mustLock(f.newMutex(withoutPolling...))
 		m, proxy := f.newProxiedManager(withoutPolling...)
-		requests := proxy.Counter("evalsha")
 		var calls []*call
 		for i := range 5 {
 			calls = append(calls, f.startLock(m.Mutex(f.key)))
 			f.awaitWaiters(f.key, i+1)
 		}
-		f.settled(5, requests)
-		before := requests()
+		requests := proxy.Counter("evalsha")
 		f.requireNoError(holder.Unlock(f.ctx))
-		f.requireNoError(calls[0].awaitResult())
-		calls[1].requireBlocked()
-		f.require(requests() == before, "the waiters sent %d requests", requests()-before)
+		f.requireNoError(calls[0].promptResult())
+		f.sleep(time.Second)
+		for _, c := range calls[1:] {
+			c.requireBlocked()
+		}
+		f.require(requests() == 0, "the waiters sent %d requests", requests())
 	})
 }
 
@@ -122,7 +126,7 @@ func TestTryLockDoesNotJumpTheQueue(t *testing.T) {
 		f.awaitWaiters(f.key, 1)
 		f.deleteKey(f.key)
 		f.requireKeyTaken()
-		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(waiting.promptResult())
 	})
 }
 
@@ -135,8 +139,8 @@ func TestCancelledWaiterLeavesTheQueue(t *testing.T) {
 		f.awaitWaiters(f.key, 1)
 		f.require(f.redis.PTTL(f.ctx, keyname.Queue(f.key)).Val() > 0, "the queue would never expire")
 		cancel()
-		f.requireErrorIs(waiting.awaitResult(), context.Canceled)
-		f.eventually("only the lock is left", func() bool { return slices.Equal(f.storedKeys(), []string{f.key}) })
+		f.requireErrorIs(waiting.promptResult(), context.Canceled)
+		f.promptly("only the lock is left", func() bool { return slices.Equal(f.storedKeys(), []string{f.key}) })
 	})
 }
 
@@ -145,8 +149,7 @@ func TestGrantThatRacedACancellationIsPassedOn(t *testing.T) {
 		holder := f.mustLock(f.newMutex(withoutPolling...))
 		m, proxy := f.newProxiedManager(withoutPolling...)
 		ctx, cancel := context.WithCancel(f.ctx)
-		first := f.startCall(func() error { return m.Mutex(f.key).Lock(ctx) })
-		f.settled(1, proxy.Counter("evalsha"))
+		first := f.startSubscribedWaiter(proxy, func() error { return m.Mutex(f.key).Lock(ctx) })
 		second := f.startLock(f.newMutex(withoutPolling...))
 		f.awaitWaiters(f.key, 2)
 
@@ -154,29 +157,27 @@ func TestGrantThatRacedACancellationIsPassedOn(t *testing.T) {
 		f.requireNoError(holder.Unlock(f.ctx))
 		f.await("the grant is on its way", grant.Sprung)
 		cancel()
-		f.requireErrorIs(first.awaitResult(), context.Canceled)
-		f.requireNoError(second.awaitResult())
+		f.requireErrorIs(first.promptResult(), context.Canceled)
+		f.requireNoError(second.promptResult())
 		grant.Release()
 	})
 }
 
 func TestGrantCountsFromTheRefreshThatArrived(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
-		const shortTTL, grace = 3 * shortTTL, shortTTL / 4
+	inBubble(t, func(f *fixture) {
+		const ttl, grace = 6 * time.Second, time.Second / 2
 		holder := f.mustLock(f.newMutex(withoutPolling...))
-		m, proxy := f.newProxiedManager(watchlock.WithTTL(shortTTL), watchlock.WithGrace(grace), watchlock.WithPollInterval(time.Hour))
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(ttl), watchlock.WithGrace(grace), watchlock.WithPollInterval(time.Hour))
 		mu := m.Mutex(f.key)
 		waiting := f.startLock(mu)
-		f.settled(1, proxy.Counter("evalsha"))
+		arrived := time.Now()
 
 		refresh, renewal := proxy.Hold(faultproxy.Request, acquireSHA), proxy.Hold(faultproxy.Request, extendSHA)
 		f.await("a refresh is stuck", refresh.Sprung)
 		f.requireNoError(holder.Unlock(f.ctx))
-		f.requireNoError(waiting.awaitResult())
-		deadline := mu.Lease().Deadline()
-		left := f.redis.PTTL(f.ctx, f.key).Val()
-		expiry := time.Now().Add(left)
-		f.require(expiry.Sub(deadline) > grace-5*time.Millisecond, "the lease ends only %v before the key", expiry.Sub(deadline))
+		f.requireNoError(waiting.promptResult())
+		f.requireTime("the deadline", mu.Lease().Deadline(), arrived.Add(ttl-grace))
+		f.requireTime("the key's expiry", time.Now().Add(f.redis.PTTL(f.ctx, f.key).Val()), arrived.Add(ttl))
 		renewal.Release()
 
 		// The refresh crosses the grant and even the Unlock, yet leaves nothing.
@@ -188,12 +189,12 @@ func TestGrantCountsFromTheRefreshThatArrived(t *testing.T) {
 }
 
 func TestGrantOlderThanARefusedRefreshIsIgnored(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		holder := f.mustLock(f.newMutex(withoutPolling...))
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour))
 		requests := proxy.Counter(acquireSHA)
 		waiting := f.startLock(m.Mutex(f.key))
-		f.settled(1, requests)
+		f.awaitWaiters(f.key, 1)
 
 		// The grant is made and lost to an intruder, with no refresh in between.
 		grant, refresh := proxy.Hold(faultproxy.Message, "granted"), proxy.Hold(faultproxy.Request, acquireSHA)
@@ -205,21 +206,25 @@ func TestGrantOlderThanARefusedRefreshIsIgnored(t *testing.T) {
 		refresh.Release()
 		f.eventually("the waiter has heard that it is queued", func() bool { return requests() > before })
 		grant.Release()
+		f.sleep(100 * time.Millisecond)
 		waiting.requireBlocked()
 	})
 }
 
 func TestWaiterWakesAtTheExpiryThatItSaw(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
-		f.requireNoError(f.redis.Set(f.ctx, f.key, "a crashed holder", shortTTL/2).Err())
+	inBubble(t, func(f *fixture) {
+		f.requireNoError(f.redis.Set(f.ctx, f.key, "a crashed holder", shortTTL).Err())
+		expiry := time.Now().Add(shortTTL)
 		f.mustLock(f.newMutex(withoutPolling...))
+		f.requireBetween("the lock", time.Now(), expiry, expiry.Add(time.Millisecond)) // a key lives through its last millisecond
 	})
 }
 
 func TestWaiterKeepsTheExpiryThatItSawWhenTheOneAheadGetsAPermit(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		live := f.mustAcquire(f.newManager().Semaphore(f.key, 2).Acquire(f.ctx, 1))
 		f.requireNoError(f.redis.Eval(f.ctx, scripts.Acquire, []string{f.key}, "dead", (2 * shortTTL).Milliseconds(), "size", 2).Err())
+		expiry := time.Now().Add(2 * shortTTL)
 		sem := f.newManager(withoutPolling...).Semaphore(f.key, 2)
 		var calls []*call
 		for i := range 2 {
@@ -228,7 +233,9 @@ func TestWaiterKeepsTheExpiryThatItSawWhenTheOneAheadGetsAPermit(t *testing.T) {
 			calls[i].requireBlocked()
 		}
 		f.requireNoError(live.Release(f.ctx))
-		f.requireNoError(errors.Join(calls[0].awaitResult(), calls[1].awaitResult()))
+		f.requireNoError(calls[0].promptResult())
+		f.requireNoError(calls[1].awaitResult())
+		f.requireBetween("the second permit", time.Now(), expiry, expiry.Add(time.Millisecond))
 	})
 }
 
@@ -250,18 +257,21 @@ func TestWaiterThatMissedItsGrantKeepsPollingWhenAnotherJoins(t *testing.T) {
 }
 
 func TestEachWaiterInTurnPollsForAForeignRelease(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
+		const poll = 50 * time.Millisecond
 		f.requireNoError(f.redis.Set(f.ctx, f.key, "foreign", 0).Err())
-		m := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(50*time.Millisecond))
+		m := f.newManager(watchlock.WithTTL(time.Hour), watchlock.WithPollInterval(poll))
 		var calls []*call
 		for i := range 3 {
 			calls = append(calls, f.startLock(m.Mutex(f.key)))
 			f.awaitWaiters(f.key, i+1)
 		}
 		for _, c := range calls {
+			f.sleep(2 * poll)
 			c.requireBlocked()
 			f.deleteKey(f.key)
-			f.requireNoError(c.awaitResult())
+			f.sleep(poll)
+			f.requireNoError(c.promptResult())
 		}
 	})
 }
@@ -275,18 +285,19 @@ func TestReleaseBeforeTheSubscriptionIsNotMissed(t *testing.T) {
 		f.awaitWaiters(f.key, 1)
 		f.requireNoError(holder.Unlock(f.ctx))
 		subscribe.Release()
-		f.requireNoError(waiting.awaitResult())
+		f.requireNoError(waiting.promptResult())
 	})
 }
 
 func TestBrokenOrSilentSubscriptionIsReplaced(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(withoutPolling...)
 		holder, waiter := f.newMutex(withoutPolling...), m.Mutex(f.key)
 		for _, fault := range []func(faultproxy.Target, string) *faultproxy.Trap{proxy.Lose, proxy.Hold} {
 			f.mustLock(holder)
 			waiting := f.startLock(waiter)
-			f.settled(1, proxy.Counter("evalsha"))
+			f.sleep(time.Second) // longer than the pause before a new subscription
+			f.awaitWaiters(f.key, 1)
 			grant := fault(faultproxy.Message, "granted")
 			f.requireNoError(holder.Unlock(f.ctx))
 			f.await("the grant is caught", grant.Sprung)
@@ -314,7 +325,7 @@ func TestWaitingWorksWithoutChannelRights(t *testing.T) {
 }
 
 func TestManyWaitersAreQuietOnFewConnections(t *testing.T) {
-	onRedis(t, func(f *fixture) {
+	inBubbleAndOnRedis(t, func(f *fixture) {
 		const keys, waitersEach = 10, 50
 		holders := f.newManager(withoutPolling...)
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour))
@@ -328,11 +339,12 @@ func TestManyWaitersAreQuietOnFewConnections(t *testing.T) {
 			}
 			f.awaitWaiters(key, waitersEach)
 		}
-		requests, subscriptions, began := proxy.Counter("evalsha"), proxy.Counter("subscribe"), time.Now()
-		time.Sleep(3 * time.Second)
-		// Each key is polled once a second, and each new subscription prompts every waiter once.
-		sent, most := requests(), keys*(int(time.Since(began).Seconds())+2)+keys*waitersEach*(1+subscriptions())
-		f.require(sent <= most, "%d requests were sent, want at most %d", sent, most)
+		if f.bubble {
+			const seconds = 3
+			requests := proxy.Counter("evalsha")
+			f.sleep(seconds * time.Second)
+			f.require(requests() == keys*seconds, "%d requests were sent, want one a second for each of %d keys", requests(), keys)
+		}
 
 		for _, mu := range held {
 			f.requireNoError(mu.Unlock(f.ctx))
@@ -362,6 +374,9 @@ func TestRandomLockCancelAndDroppedConnectionsLeaveNothing(t *testing.T) {
 		var group errgroup.Group
 		for p := range processes {
 			m, proxy := f.newProxiedManager(watchlock.WithTTL(testredis.Patience/3), watchlock.WithPollInterval(50*time.Millisecond))
+			if f.bubble { // or no request would be in flight when a context ends
+				proxy.Delay(time.Duration(p+1) * 100 * time.Microsecond)
+			}
 			for g := range goroutines {
 				random, mu := rand.New(rand.NewPCG(seed, uint64(p*goroutines+g))), m.Mutex(f.key)
 				group.Go(func() error {

@@ -25,10 +25,12 @@ func TestHoldOutlastsItsTTL(t *testing.T) {
 
 func TestDeletedKeyIsALossAndStaysDeleted(t *testing.T) {
 	onEveryDeployment(t, func(f *fixture) {
+		began := time.Now()
 		mu := f.mustLock(f.newMutex(watchlock.WithTTL(shortTTL)))
 		f.deleteKey(f.key)
 		f.awaitLeaseEnd(mu.Lease(), watchlock.ErrLost)
 		f.requireErrorContains(context.Cause(mu.Lease().Context()), "deleted") // rather than timed out
+		f.requireElapsed(began, shortTTL/3)                                    // at the first renewal
 
 		next := f.mustLock(f.newMutex())
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
@@ -38,10 +40,13 @@ func TestDeletedKeyIsALossAndStaysDeleted(t *testing.T) {
 
 func TestFixedLeaseIsNeverRenewed(t *testing.T) {
 	onEveryDeployment(t, func(f *fixture) {
+		began := time.Now()
 		mu := f.mustLock(f.newMutex(watchlock.WithTTL(shortTTL), watchlock.WithoutRenewal()))
 		lease, deadline := mu.Lease(), mu.Lease().Deadline()
-		f.mustLock(f.newMutex())
+		rival := f.startLock(f.newMutex())
 		f.awaitLeaseEnd(lease, watchlock.ErrLost)
+		f.requireElapsed(began, shortTTL-shortTTL/10) // the default grace
+		f.requireNoError(rival.awaitResult())
 		f.require(lease.Deadline().Equal(deadline), "the deadline moved")
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
 	})
@@ -52,6 +57,13 @@ func TestHolderIsToldBeforeARivalEntersWhenTrafficIsDropped(t *testing.T) {
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(shortTTL), watchlock.WithGrace(shortTTL/2))
 		mu := f.mustLock(m.Mutex(f.key))
 		proxy.Blackhole(true)
+		if f.bubble {
+			f.sleep(shortTTL/2 - 1)
+			f.requireAlive(mu.Lease())
+			f.sleep(1)
+			f.requireErrorIs(context.Cause(mu.Lease().Context()), watchlock.ErrLost)
+			f.requireKeyTaken()
+		}
 		f.mustLock(f.newMutex(withoutPolling...))
 		f.requireErrorIs(context.Cause(mu.Lease().Context()), watchlock.ErrLost)
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
@@ -59,13 +71,15 @@ func TestHolderIsToldBeforeARivalEntersWhenTrafficIsDropped(t *testing.T) {
 }
 
 func TestLockSurvivesRefusedConnections(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
-		const shortTTL = 3 * shortTTL
-		m, proxy := f.newProxiedManager(watchlock.WithTTL(shortTTL))
+	inBubble(t, func(f *fixture) {
+		const ttl = 6 * time.Second
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(ttl))
 		mu := f.mustLock(m.Mutex(f.key))
-		time.Sleep(shortTTL / 10)
+		deadline := mu.Lease().Deadline()
+		f.sleep(ttl / 10)
 		proxy.Refuse(true)
-		time.Sleep(shortTTL * 4 / 10)
+		f.sleep(ttl * 4 / 10)
+		f.requireTime("the deadline during the outage", mu.Lease().Deadline(), deadline)
 		proxy.Refuse(false)
 		f.awaitRenewal(mu.Lease())
 		f.requireNoError(mu.Unlock(f.ctx))
@@ -73,7 +87,7 @@ func TestLockSurvivesRefusedConnections(t *testing.T) {
 }
 
 func TestStuckConnectionHoldsUpNeitherRenewalNorOtherLocks(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(2 * shortTTL))
 		stuck := proxy.Hold(faultproxy.Request, extendSHA)
 		lease := f.mustLock(m.Mutex(f.key)).Lease()
@@ -119,7 +133,7 @@ func holdOnlyRenewal(proxy *faultproxy.Proxy, target faultproxy.Target) *faultpr
 }
 
 func TestRenewalAnsweredAfterTheDeadlineRevivesNothing(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		// With this grace, the renewal is still awaited when the lease ends.
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(2*shortTTL), watchlock.WithGrace(shortTTL*3/4))
 		renewal := holdOnlyRenewal(proxy, faultproxy.Reply)
@@ -128,46 +142,48 @@ func TestRenewalAnsweredAfterTheDeadlineRevivesNothing(t *testing.T) {
 		deadline := lease.Deadline()
 		f.await("the key is renewed", renewal.Sprung)
 		f.awaitLeaseEnd(lease, watchlock.ErrLost)
-		f.require(!time.Now().Before(deadline), "the lease ended before its deadline")
+		f.requireTime("the end of the lease", time.Now(), deadline)
 
 		renewal.Release()
-		time.Sleep(200 * time.Millisecond) // for the reply to be read
-		f.require(lease.Deadline().Equal(deadline), "the deadline moved by %v", lease.Deadline().Sub(deadline))
+		f.settle()
+		f.requireTime("the deadline", lease.Deadline(), deadline)
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
 	})
 }
 
 func TestDeadlineCountsFromBeforeTheAcquireWasSent(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(time.Hour))
 		mu := m.Mutex(f.key)
 		request := proxy.Hold(faultproxy.Request, acquireSHA)
 		called := time.Now()
 		locking := f.startLock(mu)
 		f.await("the acquire is in flight", request.Sprung)
-		inFlight := time.Now()
+		f.sleep(100 * time.Millisecond)
 		request.Release()
-		f.requireNoError(locking.awaitResult())
+		f.requireNoError(locking.promptResult())
 
 		const validity = time.Hour - time.Hour/10 // the default grace
-		f.requireBetween("the deadline", mu.Lease().Deadline(), called.Add(validity), inFlight.Add(validity))
+		f.requireTime("the deadline", mu.Lease().Deadline(), called.Add(validity))
 	})
 }
 
 func TestDeadlineCountsFromBeforeTheRenewalWasSent(t *testing.T) {
-	inBubbleAndOnRedis(t, func(f *fixture) {
-		const lifetime, grace = 2 * shortTTL, shortTTL / 4
-		m, proxy := f.newProxiedManager(watchlock.WithTTL(lifetime), watchlock.WithGrace(grace))
+	inBubble(t, func(f *fixture) {
+		const ttl, grace = 6 * time.Second, time.Second
+		m, proxy := f.newProxiedManager(watchlock.WithTTL(ttl), watchlock.WithGrace(grace))
 		renewal := holdOnlyRenewal(proxy, faultproxy.Request)
 		lease := f.mustLock(m.Mutex(f.key)).Lease()
 		locked, first := time.Now(), lease.Deadline()
 		f.await("the renewal is in flight", renewal.Sprung)
-		inFlight := time.Now()
-		f.require(lease.Deadline().Equal(first), "the deadline moved before the renewal was answered")
-		renewal.Release()
+		f.requireElapsed(locked, ttl/3)
+		sent := time.Now()
+		f.sleep(100 * time.Millisecond)
+		f.requireTime("the deadline before the answer", lease.Deadline(), first)
 
-		f.eventually("the lease is renewed", func() bool { return lease.Deadline().After(first) })
-		f.requireBetween("the deadline", lease.Deadline(), locked.Add(lifetime-grace), inFlight.Add(lifetime-grace))
+		renewal.Release()
+		f.settle()
+		f.requireTime("the deadline", lease.Deadline(), sent.Add(ttl-grace))
 	})
 }
 
@@ -202,6 +218,7 @@ func TestRenewalNeverCreatesAKey(t *testing.T) {
 		f.await("a renewal is in flight", request.Sprung)
 		f.deleteKey(f.key)
 		request.Release()
+		f.promptly("the renewal is refused", func() bool { return lease.Context().Err() != nil })
 		f.awaitLeaseEnd(lease, watchlock.ErrLost)
 		f.require(len(f.storedKeys()) == 0, "the renewal made %q", f.storedKeys())
 	})
@@ -209,7 +226,7 @@ func TestRenewalNeverCreatesAKey(t *testing.T) {
 
 func TestRenewalThatWaitedItsTurnGivesAWholeLease(t *testing.T) {
 	const longTTL, grace, maxBatches = 9 * time.Second, time.Second, 5
-	onRedis(t, func(f *fixture) {
+	inBubble(t, func(f *fixture) {
 		m, hook := f.newManagerWithBlockingHook(extendSHA)
 		lease := f.mustLock(m.Mutex(f.key, watchlock.WithTTL(longTTL), watchlock.WithGrace(grace))).Lease()
 		renewalIsQueued := time.After(longTTL/3 + 300*time.Millisecond)
@@ -220,11 +237,11 @@ func TestRenewalThatWaitedItsTurnGivesAWholeLease(t *testing.T) {
 			return hook.blocked.Load() >= maxBatches
 		})
 		<-renewalIsQueued
+		f.settle()
 
 		before, opened := lease.Deadline(), time.Now()
 		close(hook.open)
 		f.eventually("the lease is renewed", func() bool { return lease.Deadline().After(before) })
-		short := opened.Add(longTTL - grace).Sub(lease.Deadline())
-		f.require(short <= 0, "the lease is %v short", short)
+		f.requireBetween("the deadline", lease.Deadline(), opened.Add(longTTL-grace), time.Now().Add(longTTL-grace))
 	})
 }
