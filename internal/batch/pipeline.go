@@ -25,6 +25,13 @@ type once struct{ *redis.Cmd }
 
 func (once) NoRetry() bool { return true }
 
+// queue adds a command to pipe, to be sent at most once.
+func queue(ctx context.Context, pipe redis.Pipeliner, args ...any) *redis.Cmd {
+	cmd := redis.NewCmd(ctx, args...)
+	_ = pipe.Process(ctx, once{cmd}) // a pipeline only queues it
+	return cmd
+}
+
 // A group is the requests that share one run of a script.
 type group struct {
 	requests []*Request
@@ -52,7 +59,7 @@ func (s *Sender) send(to route, batch []*Request) {
 
 func (s *Sender) group(batch []*Request) []group {
 	var groups []group
-	merge := s.merge.Load()
+	merge := s.probe.allowsMerging(batch)
 	for _, r := range batch {
 		open := groups[max(0, len(groups)-maxOpenGroups):]
 		i := slices.IndexFunc(open, func(g group) bool {
@@ -92,8 +99,7 @@ func (s *Sender) roundTrip(to route, groups []group) (acks int, waitErr error) {
 		if g.requests[0].asking {
 			pipe.Do(ctx, "asking")
 		}
-		groups[i].cmd = command(ctx, g.requests)
-		_ = pipe.Process(ctx, once{groups[i].cmd}) // only queues
+		groups[i].cmd = queue(ctx, pipe, command(g.requests)...)
 	}
 	var wait *redis.Cmd
 	if to.replicas > 0 {
@@ -115,7 +121,7 @@ func (s *Sender) roundTrip(to route, groups []group) (acks int, waitErr error) {
 	return wait.Int()
 }
 
-func command(ctx context.Context, requests []*Request) *redis.Cmd {
+func command(requests []*Request) []any {
 	first := requests[0]
 	keys := len(requests) * len(first.Keys)
 	args := make([]any, 0, 4+keys+len(first.Args)+len(requests))
@@ -139,7 +145,7 @@ func command(ctx context.Context, requests []*Request) *redis.Cmd {
 			args = append(args, r.Token)
 		}
 	}
-	return redis.NewCmd(ctx, args...)
+	return args
 }
 
 // amend reports whether it changed the group's requests in a way that may get
@@ -159,7 +165,7 @@ func (s *Sender) amend(g group) bool {
 		}
 	case len(g.requests) > 1 && (classify(err) == permanent || Full(err)): // one key must not fail its neighbours
 		if replied(err, "CROSSSLOT ") {
-			s.merge.Store(false)
+			s.probe.passed.Store(false)
 		}
 		for _, r := range g.requests {
 			r.unmerged, r.mayHaveRun = true, r.mayHaveRun || stoppedPartWay(err)

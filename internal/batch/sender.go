@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"reflect"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -20,9 +19,7 @@ type Sender struct {
 	router  *lane   // finds each request's cluster node, which can take I/O
 	tasks   *tasks.Group
 	closing <-chan struct{}
-
-	// merge is set while one script call may name the keys of many locks.
-	merge atomic.Bool
+	probe   probe
 
 	mu    sync.Mutex
 	lanes map[route]*lane
@@ -53,7 +50,7 @@ func NewSender(client redis.UniversalClient, group *tasks.Group, closing <-chan 
 		s.cluster = c
 		s.router = newLane(s, s.routeToNodes)
 	case *redis.Client:
-		s.merge.Store(true)
+		s.probe.client, s.probe.tasks = c, group
 	}
 	return s, nil
 }

@@ -80,7 +80,7 @@ func TestAPlainClientWorksOnOneClusterNodeWithEverySlot(t *testing.T) {
 	must(t, node.Admin.ClusterAddSlotsRange(t.Context(), 0, 16383).Err())
 	testredis.Eventually(t, "the node serves", func() bool { return node.Admin.Exists(t.Context(), "job").Err() == nil })
 	client := connect(node)
-	gate := closeGate(t, client, "evalsha") // so that requests pile up, and are merged
+	gate := closeGate(t, client, "evalsha") // so that requests pile up, and are worth merging
 	locks := manage(t, client)
 
 	const workers = 100
@@ -108,7 +108,7 @@ func TestAPlainClientWorksOnOneClusterNodeWithEverySlot(t *testing.T) {
 	must(t, group.Wait())
 
 	if !strings.Contains(node.Admin.Info(t.Context(), "errorstats").Val(), "CROSSSLOT") {
-		t.Error("no call was merged, so the fallback was not tested")
+		t.Error("the server was never probed")
 	}
 	if keys := node.Admin.Keys(t.Context(), "*").Val(); len(keys) > 0 {
 		t.Errorf("keys were left: %q", keys)

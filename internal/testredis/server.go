@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -82,7 +83,8 @@ func Launch(dir string, config ...string) (*Server, error) {
 
 func launch(program, dir string, args, config []string) (s *Server, err error) {
 	for range 10 { // another process may take the port first
-		s = &Server{program: program, dir: dir, args: args, Port: pickPort()}
+		s = &Server{program: program, dir: dir, Port: pickPort()}
+		s.args = append([]string{filepath.Join(dir, "redis.conf")}, args...)
 		s.Addr = net.JoinHostPort("127.0.0.1", strconv.Itoa(s.Port))
 		lines := append([]string{"bind 127.0.0.1", "port " + strconv.Itoa(s.Port)}, config...)
 		if args == nil { // not a sentinel
@@ -104,13 +106,16 @@ func launch(program, dir string, args, config []string) (s *Server, err error) {
 // higher, so that a restarted server finds its port still free.
 func pickPort() int { return 11000 + rand.N(10000) }
 
+// ready matches what a server, a sentinel and twemproxy log once they have started.
+var ready = regexp.MustCompile(`Ready to accept connections|Sentinel ID is|started on pid`)
+
 func (s *Server) run() error {
 	log, err := os.Create(filepath.Join(s.dir, "redis.log"))
 	if err != nil {
 		return err
 	}
 	defer log.Close()
-	cmd, exited := exec.Command(s.program, append([]string{filepath.Join(s.dir, "redis.conf")}, s.args...)...), make(chan struct{})
+	cmd, exited := exec.Command(s.program, s.args...), make(chan struct{})
 	cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, log, log
 	DieWithParent(cmd)
 	if err := cmd.Start(); err != nil {
@@ -125,7 +130,7 @@ func (s *Server) run() error {
 	// The log is read rather than the port tried, which might be someone else's.
 	for deadline := time.Now().Add(Patience); time.Now().Before(deadline); {
 		text, _ := os.ReadFile(log.Name())
-		if strings.Contains(string(text), "Ready to accept connections") || strings.Contains(string(text), "Sentinel ID is") {
+		if ready.Match(text) {
 			return nil
 		}
 		select {
