@@ -1,0 +1,46 @@
+package simulator
+
+import "time"
+
+// bounds are the times that the checks allow. docs/simulator.md states them.
+type bounds struct {
+	key      time.Duration // for which a key may outlast its owner
+	poll     time.Duration // the longest interval
+	prompt   time.Duration // for what takes only a few round trips
+	recovery time.Duration // for which a fault may still be felt after it struck
+	progress time.Duration // for which a waiter may wait, after the faults, while nobody has the lock
+	call     time.Duration // for each key of a call that does not wait for a holder
+	close    time.Duration
+	quiet    time.Duration // from the last call to the last key, goroutine and request
+	fence    time.Duration // from then to the last fencing counter
+	run      time.Duration // after which a run counts as hung
+}
+
+func boundsOf(s *Scenario) bounds {
+	var ttl, minHold, poll, delay, planned, work time.Duration
+	for step, o := range s.steps() {
+		ttl, minHold, poll = max(ttl, o.TTL), max(minHold, o.MinHold), max(poll, o.Poll)
+		planned, work = max(planned, step.At), work+step.Pause+step.Work+step.Timeout
+	}
+	for id, worker := range s.Workers {
+		o := worker.Options.over(defaultOptions) // as a shared Mutex has them
+		ttl, minHold, poll = max(ttl, o.TTL), max(minHold, o.MinHold), max(poll, o.Poll)
+		for server := range s.Servers {
+			delay = max(delay, scale(s.delay(id, server), 1+s.Jitter))
+		}
+	}
+	for _, f := range s.Faults {
+		planned = max(planned, f.end()+f.Delay)
+	}
+
+	b := bounds{key: max(ttl, minHold), poll: poll, call: 5 * time.Second, close: 8 * time.Second, fence: 11 * time.Minute}
+	b.prompt = 12*2*delay + 50*time.Millisecond
+	// A silent subscription takes four seconds to notice, and a pause is at most one.
+	b.recovery = 5*time.Second + b.prompt
+	deadWaiters := ttl
+	b.progress = b.recovery + b.key + deadWaiters + poll
+	// A release is repeated for a TTL, and what it hands on may last for another.
+	b.quiet = b.recovery + max(ttl, b.call) + b.key
+	b.run = planned + work + 20*b.progress
+	return b
+}

@@ -1,0 +1,72 @@
+package simulator
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A check is one property of a history. It calls fail for each breach.
+type check struct {
+	name string
+	run  func(h *History, fail failFunc)
+}
+
+type failFunc func(at time.Duration, format string, args ...any)
+
+var checks = []check{
+	{"exclusion", checkExclusion},
+	{"hears first", checkHearsFirst},
+	{"real renewals", checkRenewals},
+	{"fence order", checkFences},
+	{"hold limits", checkHoldLimits},
+	{"tickets", checkTickets},
+
+	{"true ErrLost", checkErrLost},
+	{"true unlock", checkUnlock},
+	{"true ErrLocked", checkErrLocked},
+	{"true Release", checkRelease},
+	{"true Revoke", checkRevoke},
+	{"harmless refusal", checkRefusals},
+	{"true Inspect", checkInspect},
+	{"no needless error", checkErrors},
+	{"persistence", checkPersistence},
+	{"no needless loss", checkLosses},
+	{"timely return", checkReturns},
+
+	{"progress", checkProgress},
+	{"no idle key", checkIdleKeys},
+	{"prompt hand-off", checkHandOffs},
+	{"order of arrival", checkOrder},
+
+	{"clean-up", checkCleanUp},
+	{"quiet", checkQuiet},
+}
+
+// A violation is one breach of a check.
+type violation struct {
+	check string
+	at    time.Duration
+	text  string
+}
+
+// check returns the first breach of each check, the earliest first.
+func (h *History) check() (found []violation) {
+	for _, c := range checks {
+		if h.excused(c.name) {
+			continue
+		}
+		first := violation{at: Never}
+		c.run(h, func(at time.Duration, format string, args ...any) {
+			if first.check == "" || at < first.at {
+				first = violation{c.name, at, fmt.Sprintf(format, args...)}
+			}
+		})
+		if first.check != "" {
+			found = append(found, first)
+		}
+	}
+	slices.SortStableFunc(found, func(a, b violation) int { return cmp.Compare(a.at, b.at) })
+	return found
+}

@@ -1,0 +1,153 @@
+package simulator
+
+import (
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// A generator draws a scenario. Its times are multiples of a typical TTL, so that
+// a run has about as many events whatever that is.
+type generator struct {
+	*rand.Rand
+	Scenario
+	ttl     time.Duration
+	actions []*Action // each as often as it should be drawn
+	keys    []string
+	size    int
+	fencing float64 // the share of steps that use it
+}
+
+// Generate returns the scenario of a seed.
+func Generate(seed uint64) Scenario {
+	g := &generator{Rand: rand.New(rand.NewPCG(seed, 0))}
+	g.Seed, g.Servers, g.Jitter = seed, pick(g, 1, 1, 1, 1, 1, 3, 3, 5), pick(g, 0, 0.2, 0.5)
+	g.ttl = pick[time.Duration](g, 1, 1, 2, 3, 5, 10, 20, 20, 45) * time.Second
+	g.Until = g.ttls(2, 5)
+	g.keys, g.size = []string{"a", "b", "c"}[:1+g.IntN(3)], 1+g.IntN(4)
+	if g.Servers == 1 {
+		g.fencing = pick(g, 0, 0.5, 1)
+	}
+	// Each run leaves some actions out, so that the rest meet each other more often.
+	for _, a := range actions {
+		if (a.onQuorum || g.Servers == 1) && (a.Action == Lock || g.chance(0.6)) {
+			for range a.frequency {
+				g.actions = append(g.actions, a.Action)
+			}
+		}
+	}
+	g.Workers = make([]Worker, 2+g.IntN(3))
+	for id := range g.Workers {
+		g.Workers[id] = g.worker()
+	}
+	for range pick(g, 0, 1, 2, 3, 4, 6) {
+		g.Faults = append(g.Faults, g.fault())
+	}
+	return g.Scenario
+}
+
+func pick[T any](g *generator, choices ...T) T { return choices[g.IntN(len(choices))] }
+
+func (g *generator) chance(p float64) bool { return g.Float64() < p }
+
+// ttls returns a time between two multiples of the TTL. Each order of magnitude is as likely.
+func (g *generator) ttls(least, most float64) time.Duration {
+	return scale(g.ttl, least*math.Pow(most/least, g.Float64()))
+}
+
+func (g *generator) worker() Worker {
+	w := Worker{Options: Options{TTL: g.ttl, Fencing: g.fencing == 1}}
+	if g.chance(0.3) {
+		w.Options.Poll = g.ttls(0.05, 1)
+	}
+	for range g.Servers {
+		w.Delays = append(w.Delays, min(g.ttls(0.00005, 0.005), 50*time.Millisecond))
+	}
+	protocol, honoursContext := pick(g, 2, 3, 3), g.chance(0.3)
+	w.Client = func(o *redis.Options) { o.Protocol, o.ContextTimeoutEnabled = protocol, honoursContext }
+	for range 1 + g.IntN(3) {
+		steps := make([]Step, 12)
+		for i := range steps {
+			steps[i] = g.step(pick(g, g.actions...))
+		}
+		w.Routines = append(w.Routines, steps)
+	}
+	return w
+}
+
+func (g *generator) step(action *Action) Step {
+	s := Step{
+		Action: action, Keys: []string{pick(g, g.keys...)}, Options: g.options(),
+		Pause: g.ttls(0.005, 1), Work: g.ttls(0.001, 0.5), Target: Target(g.IntN(int(targets))),
+	}
+	if g.chance(0.15) {
+		s.Work, s.Stubborn = g.ttls(0.5, 2.5), g.chance(0.5)
+	}
+	if g.chance(0.25) {
+		s.Timeout = g.ttls(0.0001, 2)
+	}
+	switch {
+	case action.mode == counting:
+		s.Keys, s.Size, s.Weight = []string{"s"}, g.size, 1+g.IntN(g.size)
+	case action.mode != reading && g.Servers == 1 && g.chance(0.1):
+		s.Keys = []string{"s"}
+	case action.mode == exclusive && action != Write && g.chance(0.2):
+		s.Keys = append(s.Keys, pick(g, g.keys...), pick(g, g.keys...))
+	case action.mode == exclusive && action != Write && action != resume:
+		s.Shared = g.chance(0.15)
+	}
+	if action == Lead && (s.Options.Fixed || s.Options.MaxHold > 0) {
+		s.Timeout = g.ttls(0.5, 3) // no term might last for all of the work
+	}
+	if action == Detach {
+		s.Shared = false
+		for range g.IntN(3) {
+			s.Resumes = append(s.Resumes, Delivery{g.IntN(len(g.Workers)), g.step(resume)})
+		}
+	}
+	return s
+}
+
+func (g *generator) options() Options {
+	o := Options{Fencing: g.chance(g.fencing), Fixed: g.chance(0.08), OwnTokens: g.chance(0.1)}
+	if g.chance(0.15) {
+		o.TTL = g.ttls(0.7, 2)
+	}
+	if g.chance(0.15) {
+		o.Grace = g.ttls(0.01, 0.33)
+	}
+	if g.chance(0.1) {
+		o.MinHold = g.ttls(0.05, 1.5)
+	}
+	if g.chance(0.1) {
+		o.MaxHold = g.ttls(0.05, 1.5)
+	}
+	return o
+}
+
+func (g *generator) fault() Fault {
+	f := Fault{Kind: pick(g, faultKinds...), At: scale(g.Until, 0.8*g.Float64()), For: g.ttls(0.1, 2.5)}
+	switch f.Kind.scope {
+	case somePackets:
+		f.Rate, f.Delay = pick(g, 0.1, 0.3, 0.6, 1), g.ttls(0.05, 2.5)
+		fallthrough
+	case someLinks:
+		f.Workers, f.Servers = g.some(len(g.Workers)), g.some(g.Servers)
+	case someServers:
+		f.Servers = g.some(g.Servers)
+	case oneWorker:
+		f.Workers = []int{g.IntN(len(g.Workers))}
+	}
+	if f.Kind.strike == nil && f.Kind.refuses == nil && f.Kind.end == nil {
+		f.For = 0
+	}
+	if f.Kind == RestartEmpty {
+		f.For = boundsOf(&g.Scenario).key + time.Millisecond
+	}
+	return f
+}
+
+// some returns at least one of n indices.
+func (g *generator) some(n int) []int { return g.Perm(n)[:1+g.IntN(n)] }

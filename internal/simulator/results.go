@@ -1,0 +1,281 @@
+package simulator
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/watchlock/watchlock"
+)
+
+// checkErrLost: Unlock returns ErrLost if, and only if, the hold did not last until the call.
+func checkErrLost(h *History, fail failFunc) {
+	for _, hold := range h.Holds {
+		switch {
+		case hold.unseen:
+		case hold.over && !isLost(hold.Err):
+			fail(hold.Unlocked, "%v had lost its lock, but letting go returned %v", hold.Call, hold.Err)
+		case !hold.over && isLost(hold.Err) && h.named(hold.Token, Release, Revoke) > hold.Unlocked:
+			fail(hold.Unlocked, "%v held its lock until it let go at %v, but was told: %v", hold.Call, hold.Unlocking, hold.Err)
+		}
+	}
+}
+
+// checkUnlock: after a nil Unlock the token has left a majority. With no fault
+// about, nil also means that it was there, and any other result has a reason.
+func checkUnlock(h *History, fail failFunc) {
+	for _, hold := range h.Holds {
+		c := hold.Call
+		if hold.unseen {
+			continue
+		}
+		calm := h.calm(c.Worker, hold.Unlocking, hold.Unlocked)
+		if hold.Err != nil {
+			if calm && !isLost(hold.Err) && !h.wasClosed(c.Worker, hold.Unlocked, hold.Err) && h.named(hold.Token, Release, Revoke) > hold.Unlocked {
+				fail(hold.Unlocked, "%v could not let go, with no fault about: %v", c, hold.Err)
+			}
+			continue
+		}
+		for _, key := range c.Keys {
+			if h.ever(key, hold.Unlocking, hold.Unlocked, func(s state) bool { return !s.holds(hold.Token) }) < h.majority() {
+				fail(hold.Unlocked, "%v let go without an error, but still has %q", c, key)
+			}
+			if calm && h.ever(key, hold.Unlocking, hold.Unlocked, func(s state) bool { return s.holds(hold.Token) }) < h.majority() {
+				fail(hold.Unlocked, "%v let go without an error, but had lost %q", c, key)
+			}
+		}
+	}
+}
+
+// checkErrLocked: it means that somebody else held, was queued, or had left a key.
+func checkErrLocked(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		if !errors.Is(c.Err, watchlock.ErrLocked) {
+			continue
+		}
+		inRedis := slices.ContainsFunc(c.Keys, func(key string) bool { return h.ever(key, c.Began, c.Returned, c.blockedBy) > 0 })
+		atGate := c.Shared && slices.ContainsFunc(h.Calls, func(other *Call) bool {
+			return other != c && other.Label == c.Label && other.Began <= c.Began && other.finished() >= c.Began
+		})
+		if c.Action.waits || !inRedis && !atGate {
+			fail(c.Returned, "%v had no reason to return: %v", c, c.Err)
+		}
+	}
+}
+
+func (c *Call) blockedBy(s state) bool {
+	used, size := c.permits()
+	for _, e := range s.holders {
+		if label(e.stored) == c.Label && e.stored == token(e.stored) && !c.Shared {
+			continue
+		}
+		if c.Action.mode == counting {
+			used += e.weight
+		}
+		if !s.shared || c.Action.mode == exclusive || used > size {
+			return true
+		}
+	}
+	return len(s.waiters) > 0
+}
+
+// finished returns when the call, and any hold that it got, was over.
+func (c *Call) finished() time.Duration {
+	if c.Hold != nil {
+		return c.Hold.Unlocked
+	}
+	return c.Returned
+}
+
+// checkRelease: nil means that the token held the key and has left it, and ErrNotHeld that it did not hold it.
+func checkRelease(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		if c.Action != Release {
+			continue
+		}
+		held := func(s state) bool { return s.holds(c.Token, revoked+c.Token) }
+		switch {
+		case c.Err == nil && h.ever(c.Keys[0], c.Began, c.Returned, held) < h.majority():
+			fail(c.Returned, "%v returned nil, but %s did not hold the key", c, c.Token)
+		case (c.Err == nil || errors.Is(c.Err, watchlock.ErrNotHeld)) && !h.everLacked(c, c.Token):
+			fail(c.Returned, "%v returned %v, but %s held the key throughout", c, c.Err, c.Token)
+		}
+	}
+}
+
+// checkRevoke: nil means that a majority have the marker, and ErrNotHeld that the token did not hold the key.
+func checkRevoke(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		marked := func(s state) bool { return s.holds(revoked + c.Token) }
+		switch {
+		case c.Action != Revoke:
+		case c.Err == nil && h.ever(c.Keys[0], c.Began, c.Returned, marked) < h.majority():
+			fail(c.Returned, "%v returned nil, but did not revoke %s", c, c.Token)
+		case errors.Is(c.Err, watchlock.ErrNotHeld) && !h.everLacked(c, c.Token, revoked+c.Token):
+			fail(c.Returned, "%v was refused, but %s held the key throughout", c, c.Token)
+		}
+	}
+}
+
+// checkRefusals: an operator's call costs no waiter its place, and a refused Release frees nothing.
+func checkRefusals(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		if c.Action != Release && c.Action != Revoke || h.Servers > 1 || !errors.Is(c.Err, watchlock.ErrNotHeld) {
+			continue
+		}
+		// Commands tell only which worker sent them.
+		if slices.ContainsFunc(h.CallsOf(c.Worker), func(other *Call) bool {
+			return other != c && (other.Label == label(c.Token) || other.Token == c.Token || other.Action == resume)
+		}) {
+			continue
+		}
+		for _, s := range h.truth[c.Keys[0]][0].during(c.Began, c.Returned)[1:] {
+			if s.writer != c.Worker || !slices.ContainsFunc(s.command, func(arg string) bool { return strings.HasSuffix(arg, c.Token) }) {
+				continue
+			}
+			before := s.previous.state(s.at + time.Millisecond)
+			lostPlace := has(before.waiters, c.Token) && !has(s.waiters, c.Token) && !has(s.holders, c.Token) &&
+				h.calm(h.owner(c.Token).Worker, 0, s.at) && h.owner(c.Token).Returned > s.at
+			if lostPlace || c.Action == Release && before.holds(c.Token) && !has(s.holders, c.Token) {
+				fail(s.at, "%v was refused, but removed %s", c, c.Token)
+			}
+		}
+	}
+}
+
+// owner returns the last call that has the token's label.
+func (h *History) owner(stored string) *Call {
+	for _, c := range slices.Backward(h.Calls) {
+		if c.Label == label(stored) {
+			return c
+		}
+	}
+	return nil
+}
+
+// checkInspect: it shows what one server had at some time during the call, and a free key only if a majority had that.
+func checkInspect(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		if c.Action != Inspect || c.Err != nil {
+			continue
+		}
+		shown := func(e entry) bool {
+			return slices.ContainsFunc(c.State.Holders, func(holder watchlock.Holder) bool {
+				return holder.Token == unrevoked(e.stored) && holder.Weight == e.weight
+			})
+		}
+		key, need := c.Keys[0], 1
+		if len(c.State.Holders) == 0 {
+			need = h.majority()
+		}
+		// Shares expire one by one, so what it saw lies between two states.
+		covers := h.ever(key, c.Began, c.Returned, func(s state) bool { return count(s.holders, shown) >= len(c.State.Holders) })
+		within := h.ever(key, c.Began, c.Returned, func(s state) bool { return count(s.holders, shown) == len(s.holders) })
+		if min(covers, within) < need {
+			fail(c.Returned, "%v shows holders that Redis did not have: %+v", c, c.State.Holders)
+		}
+	}
+}
+
+func count(entries []entry, test func(entry) bool) (n int) {
+	for _, e := range entries {
+		if test(e) {
+			n++
+		}
+	}
+	return n
+}
+
+func (h *History) wasClosed(worker int, at time.Duration, err error) bool {
+	return errors.Is(err, watchlock.ErrClosed) && h.lives[worker].closed <= at
+}
+
+// outage reports whether the call failed for a reason other than those that need no fault.
+func (h *History) outage(c *Call) bool {
+	switch {
+	case c.Err == nil, errors.Is(c.Err, ErrKilled), errors.Is(c.Err, watchlock.ErrLocked), h.wasClosed(c.Worker, c.Returned, c.Err):
+		return false
+	case c.cancelled <= c.Returned && (c.again || errors.Is(c.Err, context.DeadlineExceeded)):
+		return false
+	case errors.Is(c.Err, watchlock.ErrNotHeld):
+		return c.Action != Release && c.Action != Revoke && c.Action != resume
+	}
+	return true
+}
+
+// checkErrors: with no fault about, no call fails. An operator or a rival Resume
+// may upset a call that takes several keys or servers, but does not wait.
+func checkErrors(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		if !h.outage(c) || !h.calm(c.Worker, c.Began, c.Returned) {
+			continue
+		}
+		upset := slices.ContainsFunc(h.Calls, func(other *Call) bool {
+			return other != c && (label(other.Token) == c.Label || c.ticket != nil && other.ticket == c.ticket)
+		})
+		if c.Action.waits || !upset || len(c.Keys) == 1 && h.Servers == 1 {
+			fail(c.Returned, "%v failed with no fault about: %v", c, c.Err)
+		}
+	}
+}
+
+// checkPersistence: Lead outlasts every fault, and a waiting call one TTL of any but a full server.
+func checkPersistence(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		if !c.Action.waits || !h.outage(c) {
+			continue
+		}
+		if c.Action.persists || c.Returned-c.Began < c.Options.TTL && !strings.Contains(c.Err.Error(), "OOM ") {
+			fail(c.Returned, "%v gave up after %v: %v", c, c.Returned-c.Began, c.Err)
+		}
+	}
+}
+
+// checkLosses: a lease ends early only through a fault, an operator, its own limits or Close.
+func checkLosses(h *History, fail failFunc) {
+	for _, hold := range h.Holds {
+		c := hold.Call
+		due := hold.limit()
+		if c.Options.Fixed {
+			due -= h.bounds.prompt // it counts from the request
+		}
+		if hold.Ended >= min(hold.Unlocking, due, h.lives[c.Worker].killed, h.named(hold.Token, Release, Revoke)) ||
+			h.wasClosed(c.Worker, hold.Ended, hold.Cause) {
+			continue
+		}
+		if !isLost(hold.Cause) || h.calm(c.Worker, hold.Ended-c.Options.TTL, hold.Ended) && (h.Servers == 1 || h.calm(c.Worker, c.Began, hold.Ended)) {
+			fail(hold.Ended, "%v lost its lease for no reason: %v", c, hold.Cause)
+		}
+	}
+}
+
+// checkReturns: a call returns as its context ends, and one that does not wait for a holder within its bound.
+func checkReturns(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		keys := time.Duration(len(slices.Compact(slices.Sorted(slices.Values(c.Keys)))))
+		due := c.cancelled
+		switch {
+		case c.Action == Close:
+			due = c.Began + h.bounds.close
+		case c.again: // it may still be releasing
+			due = max(due, c.Began+h.bounds.call)
+		case c.Action == resume: // it looks at the keys, and then takes them
+			due = min(due, c.Began+2*keys*h.bounds.call)
+		case !c.Action.waits:
+			due = min(due, c.Began+keys*h.bounds.call)
+		}
+		if c.Returned > due {
+			fail(due, "%v should have returned by %v, but did at %v", c, due, c.Returned)
+		}
+		if hold := c.Hold; hold != nil {
+			if due = hold.Unlocking + h.bounds.call; c.Action == Detach {
+				due += keys * h.bounds.call
+			}
+			if hold.Unlocked > due {
+				fail(due, "%v took %v to let go", c, hold.Unlocked-hold.Unlocking)
+			}
+		}
+	}
+}

@@ -1,0 +1,167 @@
+package simulator
+
+import (
+	"bufio"
+	"bytes"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	miniserver "github.com/alicebob/miniredis/v2/server"
+)
+
+// A server is one Redis. miniredis keeps its data. Scripts, pub/sub and refusals
+// are done here, where they are quick and faults can reach them.
+type server struct {
+	*world
+	id    int
+	data  *miniredis.Miniredis
+	peer  *miniserver.Peer // writes miniredis's replies to out
+	out   bytes.Buffer
+	known map[string]*script // by digest
+
+	down  int // how many faults keep it from running
+	boots int
+
+	client *conn // whose command is running
+	wrote  bool  // that command has changed something
+}
+
+func newServer(w *world, id int) *server {
+	s := &server{world: w, id: id, data: miniredis.NewMiniRedis(), known: map[string]*script{}}
+	s.peer = miniserver.NewPeer(bufio.NewWriter(&s.out))
+	// Only a first Dial starts miniredis without a listener, and it cannot fail.
+	if first, err := s.data.Dial(); err == nil {
+		_ = first.Close()
+	}
+	s.tick()
+	s.data.ClockTTL(true)
+	return s
+}
+
+// tick sets the data's clock, which counts whole milliseconds as Redis's does.
+func (s *server) tick() { s.data.SetTime(time.Now().Truncate(time.Millisecond)) }
+
+// serve runs a client's command. It returns "" if the server that the client
+// connected to is gone.
+func (s *server) serve(c *conn, command []string) string {
+	if c.boot != s.boots {
+		return ""
+	}
+	s.tick()
+	s.client, s.wrote = c, false
+	reply := s.execute(command, false)
+	s.note(c.link.worker, true, "s%d runs %v: %v", s.id, wireCommand(command), wireReply(reply))
+	if s.wrote {
+		s.observe(c.link.worker.id, command)
+	}
+	return reply
+}
+
+// An operation is a command, as a fault that may refuse it sees it.
+type operation struct {
+	command  []string
+	inScript bool
+	writes   bool
+	grows    bool // it may need memory, and is its script's first write
+}
+
+var (
+	growing  = []string{"SET", "SETNX", "PSETEX", "INCR", "INCRBY", "ZADD", "ZINCRBY", "HSET", "SADD", "LPUSH", "RPUSH"}
+	dataless = []string{"PING", "ECHO", "TIME", "INFO", "WAIT", "EVAL", "EVALSHA", "SCRIPT", "PUBLISH", "SUBSCRIBE", "UNSUBSCRIBE"}
+)
+
+func (s *server) execute(command []string, inScript bool) string {
+	name, commands := command[0], s.data.Server()
+	op := operation{command: command, inScript: inScript, grows: !s.wrote && slices.Contains(growing, name)}
+	op.writes = !slices.Contains(dataless, name) && !commands.IsReadOnlyCommand(name)
+	if refusal := s.refusal(op); refusal != "" {
+		return errorReply(refusal)
+	}
+	switch name {
+	case "EVAL", "EVALSHA":
+		return s.eval(command)
+	case "TIME":
+		micros := time.Now().UnixMicro()
+		return "*2\r\n" + bulkReply(strconv.FormatInt(micros/1e6, 10)) + bulkReply(strconv.FormatInt(micros%1e6, 10))
+	case "PUBLISH":
+		return s.publish(command[1], command[2])
+	case "SUBSCRIBE", "UNSUBSCRIBE":
+		return s.client.subscribe(strings.ToLower(name), command[1:])
+	case "PING":
+		if len(s.client.channels) > 0 && !s.client.resp3 {
+			return "*2\r\n" + bulkReply("pong") + bulkReply("")
+		}
+	}
+	s.wrote = s.wrote || op.writes
+	s.out.Reset()
+	commands.Dispatch(s.peer, command)
+	s.peer.Flush()
+	return s.out.String()
+}
+
+func (s *server) refusal(op operation) string {
+	l := s.client.link
+	for _, f := range s.active {
+		if f.Kind.refuses != nil && f.covers(l) && f.Kind.refuses(op) {
+			s.disturb(l.worker, s.now())
+			s.struck[f.Kind]++
+			return f.Kind.refusal
+		}
+	}
+	return ""
+}
+
+func (s *server) publish(channel, text string) string {
+	var heard int64
+	for _, c := range s.conns {
+		if c.link.server == s && slices.Contains(c.channels, channel) {
+			heard++
+			c.answer(message, c.push("message", channel, bulkReply(text)))
+		}
+	}
+	return intReply(heard)
+}
+
+func (c *conn) subscribe(verb string, channels []string) (replies string) {
+	if len(channels) == 0 {
+		channels = slices.Clone(c.channels)
+	}
+	for _, channel := range channels {
+		c.channels = slices.DeleteFunc(c.channels, func(old string) bool { return old == channel })
+		if verb == "subscribe" {
+			c.channels = append(c.channels, channel)
+		}
+		replies += c.push(verb, channel, intReply(int64(len(c.channels))))
+	}
+	return replies
+}
+
+func (c *conn) push(kind, channel, last string) string {
+	header := "*3\r\n"
+	if c.resp3 {
+		header = ">3\r\n"
+	}
+	return header + bulkReply(kind) + bulkReply(channel) + last
+}
+
+// stop ends the server's process: its connections and scripts go, but not its data.
+func (s *server) stop() {
+	s.down++
+	s.boots++
+	clear(s.known)
+	for _, c := range s.conns {
+		if c.link.server == s {
+			if c.channels = nil; !c.closed && !c.down.silent {
+				c.reset()
+			}
+		}
+	}
+}
+
+func (s *server) forget() {
+	s.data.FlushAll()
+	s.observe(nobody, s.keys)
+}
