@@ -1,165 +1,232 @@
 package watchlock
 
 import (
-	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
-	"github.com/watchlock/watchlock/internal/backoff"
-	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
 )
 
-// tryOutage is how long a call that does not wait for a holder rides out errors.
-const tryOutage = time.Second
-
-var errAnsweredLate = errors.New("the answer from Redis came too late to leave any of the TTL")
-
-// An outageError is a failure that may pass, but outlasted the call that met it.
-type outageError struct{ error }
-
-func (e outageError) Unwrap() error { return e.error }
-
-// An attempt is one call that asks Redis for something, and rides out errors
-// until it has an answer. Only the calling goroutine uses it.
+// An attempt is one call that acquires a lock. Its taker knows how to get one key,
+// and the attempt does the rest: the local gate, all keys or none, and the rollback.
 type attempt struct {
-	lock   *lock
-	ctx    context.Context
-	wait   bool
-	ticket *ticket // set for Resume
-	began  time.Time
+	call
+	taker   taker
+	keyTTL  time.Duration // what the final acquire gives each key
+	minHold time.Duration
 
-	lease     *Lease          // the one being acquired
-	lost      <-chan struct{} // closed when a key that it took earlier is lost
-	waiter    *waiter         // set while in a queue
-	nextLapse time.Duration   // from the last refusal
-	announced bool            // EventWaiting has been sent
-	lastErr   error           // of the outage under way, if any
-	timer     *time.Timer
+	began     time.Time
+	lease     *Lease // the one being acquired
+	nested    bool   // the caller holds a share of this lock already
+	announced bool   // EventWaiting has been sent
 }
 
-func (l *lock) newAttempt(ctx context.Context, wait bool) *attempt {
-	return &attempt{lock: l, ctx: ctx, wait: wait, began: time.Now()}
-}
+func (a *attempt) run() (*Lease, error) {
+	l := a.lock
+	l.manager.tasks.Add() // before the check for Close, so that Close waits for the rollback
+	defer l.manager.tasks.Done()
+	defer a.stop()
 
-func (a *attempt) stop() {
-	if a.timer != nil {
-		a.lock.manager.timers.put(a.timer)
+	a.began = time.Now()
+	if err := l.check(a.ctx); err != nil {
+		return nil, l.wrap(err)
 	}
+	if err := a.checkNesting(); err != nil {
+		return nil, a.fail(err)
+	}
+	if err := a.enterGate(); err != nil {
+		return nil, a.fail(err)
+	}
+	held := false
+	defer func() { // deferred, because a tokenFunc may panic
+		if !held {
+			l.leave()
+		}
+	}()
+	if err := a.contend(); err != nil {
+		return nil, a.fail(err)
+	}
+	held = true
+	if l.gate != nil {
+		l.current.Store(a.lease)
+	}
+	return a.lease, nil
+}
+
+func (a *attempt) fail(err error) error {
+	err = a.lock.wrap(err)
+	a.lock.emit(a.ctx, Event{Kind: EventAcquireFailed, Err: err}, a.began)
+	return err
 }
 
 func (a *attempt) announceWait() {
-	if !a.announced {
+	if a.wait && !a.announced {
 		a.announced = true
 		a.lock.emit(a.ctx, Event{Kind: EventWaiting}, a.began)
 	}
 }
 
-// A question is one run of acquire.lua on a key.
-type question struct {
-	call  *batch.Call
-	keys  []string
-	token string
-	fresh bool // it is an error for Redis to know the token already
-	swap  bool // it takes over a hold, so a quorum's split is no refusal
+// checkNesting refuses to wait for a hold that the caller itself runs under.
+func (a *attempt) checkNesting() error {
+	l, permits := a.lock, a.lock.share.Weight
+	for outer, ok := FromContext(a.ctx); ok; outer, ok = FromContext(outer.parent) {
+		i := slices.IndexFunc(l.keys, func(keys protocol.Keys) bool { return outer.lock.has(keys.Lock()) })
+		// A lost lease holds no key, but it keeps its own Mutex's gate until it is released.
+		if phase := outer.currentPhase(); i < 0 || phase == released || phase == ended && (outer.lock != l || l.gate == nil) {
+			continue
+		}
+		bothShared := !l.share.Exclusive() && !outer.lock.share.Exclusive()
+		a.nested = a.nested || bothShared
+		if outer.lock.manager != l.manager {
+			continue // it may have other servers, or be playing a rival
+		}
+		if !bothShared {
+			return fmt.Errorf("%w: the context comes from a lease on %q, and locks are not reentrant", ErrLocked, l.keys[i].Lock())
+		}
+		if permits += outer.lock.share.Weight; l.share.Size > 0 && l.share.Size == outer.lock.share.Size && permits > l.share.Size {
+			return fmt.Errorf("%w: with those of the leases that the context comes from, that would be %d permits of %d",
+				ErrLocked, permits, l.share.Size)
+		}
+	}
+	return nil
 }
 
-// ask repeats q until it is answered, or an outage lasts too long. Repeating is
-// safe because the script recognises its own token.
-func (a *attempt) ask(h *hold, q question) (answer, error) {
+func (a *attempt) enterGate() error {
 	l := a.lock
-	outage, limit, linger := min(l.ttl, tryOutage), l.patience(), l.linger()
-	if a.wait {
-		outage, limit, linger = l.ttl, max(l.ttl, limit), lingerBriefly
+	if l.gate == nil {
+		return nil
 	}
-	if q.swap {
-		linger = lingerForAll
+	select {
+	case l.gate <- struct{}{}:
+		return nil
+	default:
 	}
-	var began time.Time
-	base := q.call
-	pause := backoff.Backoff{Limit: l.renewAgainAfter()}
-	for first := true; ; first, q.fresh = false, false {
-		in := l.manager.inboxes.get(1)
-		r := newRound(len(h.claims), linger, in.deliver)
-		if r.votes != nil {
-			r.votes.thorough = a.ticket != nil
-		}
-		if first {
-			began = r.sent
-		}
-		if a.waiter != nil {
-			q.call = l.manager.waitlist.stamp(a.waiter, base, r.sent)
-		}
-		h.ask(q, r)
-
-		got, err := a.await(in, limit-r.sent.Sub(began))
-		if got.outcome == done && time.Since(got.sent) >= l.validity() {
-			got = answer{outcome: failed, err: errAnsweredLate}
-		}
-		if got.outcome == split && q.swap {
-			got.outcome = failed
-		}
-		switch {
-		case err != nil:
-			return answer{}, err
-		case got.outcome == undecided:
-			return answer{}, outageError{withLastFailure(batch.ErrNoAnswer, a.lastErr)}
-		case got.outcome != failed:
-			a.lastErr = nil
-			return got, nil
-		case got.permanent:
-			return answer{}, got.err
-		case !first && time.Since(began) >= outage:
-			return answer{}, outageError{fmt.Errorf("failing for %v: %w", time.Since(began).Round(time.Millisecond), got.err)}
-		}
-		a.lastErr = got.err
-		if got, err := a.await(nil, pause.Next()); err != nil || got.outcome == done {
-			return got, err
-		}
+	if !a.wait {
+		return fmt.Errorf("%w through this Mutex value", ErrLocked)
+	}
+	a.announceWait()
+	select {
+	case l.gate <- struct{}{}:
+		return nil
+	case <-a.ctx.Done():
+		return contextError(a.ctx)
+	case <-l.manager.life.Done():
+		return ErrClosed
 	}
 }
 
-// await is the only place where an attempt waits on Redis. It returns the answer
-// of in's one round, a grant, or the error that ends the attempt. The outcome is
-// undecided after limit or, if in is nil, when the waitlist has news.
-func (a *attempt) await(in *inbox, limit time.Duration) (answer, error) {
-	if a.timer == nil {
-		a.timer = a.lock.manager.timers.get(limit)
-	} else {
-		a.timer.Reset(limit)
-	}
-	var answers <-chan answer
-	if in != nil {
-		answers = in.answers
-	}
-	var news <-chan struct{}
-	if a.waiter != nil {
-		news = a.waiter.news
-	}
+// contend is the acquire loop. It tries for the whole lock, gives back whatever a
+// failed try got, and starts over for as long as the taker wants to.
+func (a *attempt) contend() error {
 	for {
-		timedOut := false
-		select {
-		case got := <-answers:
-			a.lock.manager.inboxes.put(in)
-			return got, nil
-		case <-a.ctx.Done():
-			return answer{}, withLastFailure(contextError(a.ctx), a.lastErr)
-		case <-a.lock.manager.life.Done():
-			return answer{}, ErrClosed
-		case <-a.lost:
-			return answer{}, a.lease.endedBy()
-		case <-a.timer.C:
-			timedOut = true
-		case <-news:
+		// Each try has a new token, or a delayed release of the last would free this hold.
+		token, err := a.lock.newToken()
+		if err != nil {
+			return err
 		}
-		if a.waiter != nil {
-			if sent, ok := a.lock.manager.waitlist.grant(a.waiter); ok {
-				a.lastErr = nil
-				return answer{outcome: done, sent: sent}, nil
-			}
+		a.lease = newLease(a.ctx, a.lock, token)
+		if err = a.takeAll(); err == nil {
+			return nil
 		}
-		if timedOut || answers == nil {
-			return answer{}, nil
+		pause, err := a.taker.retry(a, err, a.rollBack())
+		if err != nil {
+			return err
+		}
+		a.announceWait()
+		if err := a.sleep(pause); err != nil {
+			return err
 		}
 	}
 }
+
+func (a *attempt) takeAll() error {
+	l, lease := a.lock, a.lease
+	want, several := protocol.Acquire{TTL: a.keyTTL, Share: l.share}, len(lease.holds) > 1
+	if several {
+		want.TTL = l.ttl // no minimum hold until all the keys are ours
+		a.partial = lease
+		defer func() { a.partial = nil }()
+	}
+	for i := range lease.holds {
+		h := &lease.holds[i]
+		reply, err := a.taker.take(a, h, want)
+		if err != nil {
+			return err
+		}
+		lease.fence = max(lease.fence, reply.Fence)
+		if err := lease.confirm(h, reply.Sent); err != nil {
+			return err
+		}
+	}
+	if several && (l.fencing || l.minHold > 0 || l.fixed) {
+		if err := a.align(); err != nil {
+			return err
+		}
+	}
+	return lease.begin(a.began, a.minHold)
+}
+
+// request runs acquire.lua on h's key until there is an answer.
+func (a *attempt) request(h *hold, request claim.Acquire) (claim.Reply, error) {
+	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
+		h.claim.Acquire(request, done)
+		request.Fresh = false // the next may find what this one got
+	})
+}
+
+// firstRequest is request for a token that has never asked for the key. Only a
+// user's own tokens are checked for that.
+func (a *attempt) firstRequest(h *hold, request claim.Acquire) (claim.Reply, error) {
+	request.Fresh = a.lock.tokenFunc != nil
+	return a.request(h, request)
+}
+
+// align gives keys that were taken one by one the same full TTL, and writes the
+// lease's fence back to each, so that any later holder of any of them outranks it.
+func (a *attempt) align() error {
+	lease := a.lease
+	for i := range lease.holds {
+		h := &lease.holds[i]
+		reply, err := a.request(h, claim.Acquire{Acquire: protocol.Acquire{TTL: a.keyTTL, From: lease.token, Floor: lease.fence}})
+		if err != nil {
+			return err
+		}
+		if reply.Outcome != vote.Won {
+			return errTaken
+		}
+		if err := lease.confirm(h, reply.Sent); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rollBack gives up whatever the lease's token may have got, including a grant
+// that it has not heard of. It waits briefly for the keys that the token is known
+// to hold, so that the caller finds them free. It reports whether all is surely undone.
+func (a *attempt) rollBack() (undone bool) {
+	a.lease.end(ErrNotHeld)
+	var pending []*inbox
+	for i := range a.lease.holds {
+		if in := a.lock.manager.inboxes.get(1); a.taker.undo(&a.lease.holds[i].claim, in.deliver) {
+			pending = append(pending, in)
+		}
+	}
+	undone = true
+	for _, in := range pending {
+		reply, _ := a.await(in, a.lock.requestTimeout())
+		if reply.Outcome == vote.Pending {
+			return false
+		}
+		undone = undone && reply.Outcome == vote.Won
+	}
+	return undone && a.lease.settled()
+}
+
+// busy reports whether a try failed only because of other holders: it was refused,
+// or lost one key while it waited for another.
+func busy(failure error) bool { return errors.Is(failure, ErrLocked) || errors.Is(failure, ErrLost) }

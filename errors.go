@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"github.com/watchlock/watchlock/internal/claim"
 )
 
 // Errors come wrapped with the key and the cause; test for them with [errors.Is].
@@ -17,7 +19,7 @@ var (
 	// ErrClosed means that the Manager has been closed.
 	ErrClosed = errors.New("manager closed")
 	// ErrNotReplicated means that fewer replicas acknowledged than [WithReplicas] asks for.
-	ErrNotReplicated = errors.New("not acknowledged by enough replicas")
+	ErrNotReplicated = claim.ErrNotReplicated
 )
 
 var (
@@ -26,6 +28,11 @@ var (
 	errDetached = fmt.Errorf("%w: it was detached", ErrNotHeld)
 )
 
+// An outageError is a failure that will pass, but did not within the call that met it.
+type outageError struct{ error }
+
+func (e outageError) Unwrap() error { return e.error }
+
 // A keyError names the lock that an error is about. It formats only on demand,
 // because every Unlock makes one as the cause that ends its lease.
 type keyError struct {
@@ -33,8 +40,16 @@ type keyError struct {
 	err error
 }
 
-func (e *keyError) Error() string { return fmt.Sprintf("watchlock %q: %v", e.key, e.err) }
+func (e *keyError) Error() string { return fmt.Sprintf("watchlock %.1024q: %v", e.key, e.err) }
 func (e *keyError) Unwrap() error { return e.err }
+
+// withKey names key in err, unless err is nil.
+func withKey(key string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &keyError{key, err}
+}
 
 // contextError matches both the error of an ended context and its cause.
 func contextError(ctx context.Context) error {

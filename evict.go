@@ -4,57 +4,86 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
+	"time"
+
+	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
 )
 
 var errNoSuchHolder = fmt.Errorf("%w by that token", ErrNotHeld)
 
-// Release frees key at once if token holds it, and hands it to the next waiter.
-// Otherwise it returns [ErrNotHeld]. It works from any process, and ignores a
-// minimum hold.
-//
-// It is for a holder that is known to be dead or done. A live one would go on
-// until its next renewal, alongside the next holder; use [Manager.Revoke] for that.
-func (m *Manager) Release(ctx context.Context, key, token string) error {
-	lease, err := m.leaseOf(ctx, key, token)
-	if err != nil {
-		return err
-	}
-	switch err = lease.releaseKeys(ctx.Done()); {
-	case errors.Is(err, errRevoked):
-		err = nil
-	case errors.Is(err, ErrLost):
-		err = errNoSuchHolder
-	case err != nil && ctx.Err() != nil:
-		err = withLastFailure(contextError(ctx), lease.lastFailure())
-	}
-	return lease.lock.wrap(err)
+// An eviction is an operator's call against somebody else's hold.
+type eviction struct {
+	call
+	keys  protocol.Keys
+	token string
 }
 
-// Revoke evicts the holder of key that has token, without ever making two. That
-// holder's next renewal fails with [ErrLost], and the key frees only when it
-// unlocks or its TTL runs out. If token does not hold key, Revoke returns
-// [ErrNotHeld]. Revoking twice is no error.
-func (m *Manager) Revoke(ctx context.Context, key, token string) error {
-	lease, err := m.leaseOf(ctx, key, strings.TrimPrefix(token, revokedPrefix))
-	if err != nil {
-		return err
-	}
-	return lease.lock.wrap(lease.swap(ctx, revokedPrefix+lease.token, keepExpiry, errNoSuchHolder))
-}
-
-// leaseOf stands in for the lease of someone else's token. It is never renewed.
-func (m *Manager) leaseOf(ctx context.Context, key, token string) (*Lease, error) {
-	l := m.newLock([]string{key}, nil)
+// evict runs act if token holds key. The check comes first for two reasons. A
+// release by a waiter's token would cost it its place. And when act's reply is
+// lost and its next try finds the token gone, only the check can tell a hold that
+// was ended from one that never existed.
+func evict(ctx context.Context, m *Manager, key, token string, act func(*eviction) error) error {
+	m.tasks.Add()
+	defer m.tasks.Done()
+	l := newLock(m, []string{key}, nil)
 	if err := l.check(ctx); err != nil {
-		return nil, l.wrap(err)
+		return l.wrap(err)
 	}
 	if token == "" {
-		return nil, l.wrap(errors.New("the token is empty"))
+		return l.wrap(errors.New("the token is empty"))
 	}
-	lease := newLease(ctx, l, token)
-	for i := range m.servers {
-		lease.holds[0].claims[i].known = true
+	e := eviction{call: call{lock: l, ctx: ctx}, keys: l.keys[0], token: token}
+	defer e.stop()
+	if err := e.check(); err != nil {
+		return l.wrap(err)
 	}
-	return lease, nil
+	return l.wrap(act(&e))
+}
+
+// check passes if the token holds the key or, on a divided quorum, may hold it.
+func (e *eviction) check() error {
+	holder := e.claimOn(e.keys, e.token)
+	reply, err := e.repeat(protocol.Never, func(done func(claim.Reply)) {
+		holder.Check(claim.Counting{TieWait: e.lock.longTieWait()}, done)
+	})
+	e.mayHaveRun = false // a check has no effect to be in doubt about
+	if reply.Outcome == vote.Lost {
+		return errNoSuchHolder
+	}
+	return err
+}
+
+func (e *eviction) release() error {
+	holder, in := e.claimOn(e.keys, e.token), e.lock.manager.inboxes.get(1)
+	holder.Adopt()
+	holder.Drop(time.Time{}, claim.Counting{TieWait: e.lock.longTieWait()}, in.deliver)
+	reply, err := e.await(in, e.lock.callTimeout())
+	switch {
+	case err != nil:
+	case reply.Outcome == vote.Pending:
+		err = outageError{batch.ErrNoAnswer}
+	case reply.Outcome == vote.Failed:
+		return fmt.Errorf("releasing: %w", reply.Err)
+	case reply.Outcome == vote.Lost:
+		return errNoSuchHolder
+	default:
+		return nil
+	}
+	return fmt.Errorf("the release may have taken effect, or may yet: %w", withLastFailure(err, holder.ReleaseFailure()))
+}
+
+func (e *eviction) revoke() error {
+	marked, err := e.mark(e.keys, e.token, protocol.Revoked.Mark(e.token), protocol.KeepExpiry)
+	switch {
+	case err != nil && !batch.Permanent(err):
+		return fmt.Errorf("the hold may have been revoked: %w", err)
+	case err != nil:
+		return err
+	case !marked && !e.mayHaveRun:
+		return errNoSuchHolder
+	}
+	return nil // if the marker is gone too, the holder has already unlocked or lapsed
 }

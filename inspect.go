@@ -6,53 +6,48 @@ import (
 	"slices"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/scripts"
 )
 
-// Inspect describes the lock at key, whoever made it. On a quorum it gives what
-// a majority agree on or, if none do, a holder that some server has.
-func (m *Manager) Inspect(ctx context.Context, key string) (State, error) {
-	l := m.newLock([]string{key}, nil)
-	if err := l.check(ctx); err != nil {
-		return State{}, l.wrap(err)
-	}
-	state, err := l.inspect(ctx)
-	return state, l.wrap(err)
-}
+var inspectScript = batch.NewScript(scripts.Inspect)
 
-func (l *lock) inspect(ctx context.Context) (State, error) {
-	servers := l.manager.servers
-	results := make(chan batch.Result, len(servers))
-	for _, server := range servers {
-		request := &batch.Request{
-			Call: l.inspectCall(), Keys: l.keys[0].withQueue(),
-			Done: func(result batch.Result) { results <- result },
-		}
-		server.Send(request)
-		defer request.Withdraw()
+// inspect asks every server, and returns as soon as a majority agree.
+func inspect(ctx context.Context, m *Manager, keys protocol.Keys) (State, error) {
+	type result struct {
+		snapshot protocol.Snapshot
+		err      error
+	}
+	asking, stop := context.WithTimeout(ctx, m.defaults.callTimeout())
+	defer stop()
+	results := make(chan result, len(m.servers.Senders))
+	for _, server := range m.servers.Senders {
+		m.tasks.Go(func() {
+			snapshot, err := readPages(asking, m.defaults, server, keys)
+			results <- result{snapshot, err}
+		})
 	}
 
 	var seen []State
-	failure, timeout := batch.ErrNoAnswer, time.After(l.patience())
-collect:
-	for range servers {
-		select {
-		case result := <-results:
-			if result.Err != nil {
-				failure = result.Err
-				continue
-			}
-			state := readState(l.name, result.Reply)
-			if seen = append(seen, state); agreeing(seen, state) >= majority(len(servers)) {
-				return state, nil
-			}
-		case <-timeout:
-			break collect
-		case <-ctx.Done():
-			return State{}, contextError(ctx)
+	var failure error
+	for range m.servers.Senders {
+		got := <-results
+		if got.err != nil {
+			failure = got.err
+			continue
+		}
+		state := newState(keys.Lock(), got.snapshot)
+		if seen = append(seen, state); agreeing(seen, state) >= m.servers.Rule.Need {
+			return state, nil
 		}
 	}
-	if len(seen) < majority(len(servers)) {
+	switch {
+	case ctx.Err() != nil:
+		return State{}, contextError(ctx)
+	case len(seen) < m.servers.Rule.Need:
 		return State{}, fmt.Errorf("inspecting: %w", failure)
 	}
 	// They disagree, so some are not free.
@@ -64,9 +59,64 @@ collect:
 func agreeing(states []State, state State) (n int) {
 	for _, other := range states {
 		if other.Kind == state.Kind && slices.EqualFunc(other.Holders, state.Holders,
-			func(a, b Holder) bool { return a.Token == b.Token }) {
+			func(a, b Holder) bool { return a.Token == b.Token && a.Status == b.Status }) {
 			n++
 		}
 	}
 	return n
+}
+
+// readPages returns one server's whole description of a lock. Pages are read at
+// different moments, so a holder that renews in between comes twice and is kept once.
+func readPages(ctx context.Context, s *settings, server *batch.Sender, keys protocol.Keys) (protocol.Snapshot, error) {
+	all, err := readPage(ctx, s, server, keys, protocol.FirstPage)
+	if err != nil || all.Next == "" {
+		return all, err
+	}
+	for all.Next != "" {
+		page, err := readPage(ctx, s, server, keys, all.Next)
+		if err != nil {
+			return all, err
+		}
+		if all.Layout == protocol.Shared && page.Layout == protocol.Shared {
+			all.Holders = append(all.Holders, page.Holders...)
+		}
+		all.Waiters, all.Next = append(all.Waiters, page.Waiters...), page.Next
+	}
+	seen := map[string]bool{}
+	all.Holders = slices.DeleteFunc(all.Holders, func(holder protocol.Entry) bool {
+		defer func() { seen[holder.Stored] = true }()
+		return seen[holder.Stored]
+	})
+	return all, nil
+}
+
+// readPage rides out errors as TryLock does.
+func readPage(ctx context.Context, s *settings, server *batch.Sender, keys protocol.Keys, page string) (protocol.Snapshot, error) {
+	call := &batch.Call{Script: inspectScript, Timeout: s.requestTimeout(), FirstKeyOK: true, Alone: true}
+	began, pause := time.Now(), backoff.Backoff{Limit: s.retryInterval()}
+	results := make(chan batch.Result, 1)
+	for lastErr := error(nil); ; {
+		request := &batch.Request{Call: call, Keys: keys.WithoutFence(), Token: page, Done: func(r batch.Result) { results <- r }}
+		server.Send(request)
+		select {
+		case result := <-results:
+			switch {
+			case result.Err == nil:
+				return protocol.ParseInspect(result.Reply)
+			case claim.FailureOf(result.Err) == claim.Permanent:
+				return protocol.Snapshot{}, result.Err
+			case lastErr != nil && time.Since(began) >= briefOutage:
+				return protocol.Snapshot{}, outageError{result.Err}
+			}
+			lastErr = result.Err
+		case <-ctx.Done():
+			request.Withdraw()
+			return protocol.Snapshot{}, outageError{withLastFailure(batch.ErrNoAnswer, lastErr)}
+		}
+		select {
+		case <-time.After(pause.Next()):
+		case <-ctx.Done():
+		}
+	}
 }

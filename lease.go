@@ -3,8 +3,12 @@ package watchlock
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
 )
 
 // A Lease is one hold of a lock, from its acquisition to its release or loss.
@@ -15,19 +19,43 @@ type Lease struct {
 	fence  int64
 	holds  []hold          // one for each key
 	parent context.Context // the acquiring one
-	ticket *ticket         // set if it comes from Resume
-	ctx    context.Context
-	cancel context.CancelCauseFunc
 
-	// mu guards the fields below, and those of the holds and their claims.
-	// It is never held across I/O.
-	mu         sync.Mutex
-	acquired   time.Time // zero until every key is held
-	keepUntil  time.Time // the end of the minimum hold, if any
-	limit      time.Time // the end of the maximum hold, if any
-	ended      error     // why ctx has ended, or nil
-	released   bool
+	// mu guards the fields below, and those of the holds. It is never held across I/O.
+	mu        sync.Mutex
+	phase     phase
+	cause     error     // why it ended; the first cause stands
+	acquired  time.Time // zero until every key is held
+	keepUntil time.Time // the end of the minimum hold, if any
+	limit     time.Time // the end of the maximum hold, if any
+
+	// Most short holds never ask for a context, so these are made on demand.
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
 	cancelWork context.CancelCauseFunc // ends the context that Do gave out
+	timer      *time.Timer             // ends the lease at its deadline, whatever the network does
+	timerAt    time.Time
+}
+
+// A lease only ever moves forward through its phases, and may skip some.
+type phase uint8
+
+const (
+	acquiring phase = iota // some of its keys may be held, and are being renewed
+	held
+	ended    // its context has ended and renewal has stopped, but Redis may keep the keys
+	released // its holder has given it up
+)
+
+// A hold is a lease's possession of one key.
+type hold struct {
+	lease *Lease
+	claim claim.Claim
+
+	// The lease's mutex guards these.
+	renewed time.Time // the sending of the last acquire or renewal that succeeded; zero before one
+	lastErr error     // the last failure since then
+
+	timing renewalTiming // the watchdog's mutex guards it
 }
 
 type leaseKey struct{}
@@ -42,18 +70,22 @@ func FromContext(ctx context.Context) (*Lease, bool) {
 
 func newLease(ctx context.Context, l *lock, token string) *Lease {
 	lease := &Lease{lock: l, token: token, parent: ctx, holds: make([]hold, len(l.keys))}
-	lease.ctx, lease.cancel = context.WithCancelCause(context.WithValue(context.WithoutCancel(ctx), leaseKey{}, lease))
-	for i, key := range l.keys {
-		lease.holds[i] = hold{lease: lease, key: key, claims: make([]claim, len(l.manager.servers))}
+	for i, keys := range l.keys {
+		h := &lease.holds[i]
+		h.lease = lease
+		h.claim.Init(l.manager.servers, l.terms, keys, token)
+		if l.manager.quorum {
+			h.claim.RenewSoon = func() { l.manager.watchdog.reschedule(h, 0) }
+		}
 	}
 	return lease
 }
 
 // noLease returns the lease of a lock that is not held.
 func noLease(l *lock) *Lease {
-	lease := &Lease{lock: l, released: true}
+	lease := &Lease{lock: l, phase: released, cause: ErrNotHeld}
 	lease.ctx, lease.cancel = context.WithCancelCause(context.Background())
-	lease.end(ErrNotHeld)
+	lease.cancel(l.wrap(ErrNotHeld))
 	return lease
 }
 
@@ -61,7 +93,26 @@ func noLease(l *lock) *Lease {
 // [context.Cause] is then [ErrLost], or [ErrNotHeld] after a release, or
 // [ErrClosed]. It has the values of the acquiring context, but not its
 // cancellation.
-func (l *Lease) Context() context.Context { return l.ctx }
+func (l *Lease) Context() context.Context {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ctx == nil {
+		l.ctx, l.cancel = l.newContext(context.WithoutCancel(l.parent))
+	}
+	return l.ctx
+}
+
+// newContext returns a context that the caller must see is cancelled when the
+// lease ends, if it has not ended already. It needs l.mu.
+func (l *Lease) newContext(parent context.Context) (context.Context, context.CancelCauseFunc) {
+	l.endIfExpired(time.Now())
+	l.startTimer()
+	ctx, cancel := context.WithCancelCause(context.WithValue(parent, leaseKey{}, l))
+	if l.phase >= ended {
+		cancel(l.lock.wrap(l.cause))
+	}
+	return ctx, cancel
+}
 
 // Key returns the lock's key: for several keys, the first that was given.
 func (l *Lease) Key() string { return l.lock.name }
@@ -76,57 +127,146 @@ func (l *Lease) Fence() int64 { return l.fence }
 func (l *Lease) Deadline() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	var earliest time.Time
+	return l.deadline()
+}
+
+// deadline is zero until a key is held. It needs l.mu.
+func (l *Lease) deadline() time.Time {
+	earliest := l.limit
 	for i := range l.holds {
-		if deadline := l.holds[i].deadline; i == 0 || deadline.Before(earliest) {
+		if deadline := l.deadlineOf(&l.holds[i]); !deadline.IsZero() && (earliest.IsZero() || deadline.Before(earliest)) {
 			earliest = deadline
 		}
 	}
 	return earliest
 }
 
-// begin makes a lease whose keys are all secured into a hold.
-func (l *Lease) begin(asked time.Time) error {
+// deadlineOf is the lease rule. Redis keeps a key for the TTL from when a request
+// arrives, which is after it was sent, so this comes at least the grace before the
+// key can expire. It needs l.mu.
+func (l *Lease) deadlineOf(h *hold) time.Time {
+	if h.renewed.IsZero() {
+		return time.Time{}
+	}
+	return h.renewed.Add(l.lock.leaseDuration())
+}
+
+// confirm records that an acquire or renewal sent at the given time succeeded. It
+// returns the cause if the lease has ended.
+//
+// A late reply cannot revive a lease. The old deadline is checked against the clock
+// first, in case the timer is running late, and a lease that has ended stays so.
+// Replies can also overtake each other, so only a later sending moves the deadline.
+func (l *Lease) confirm(h *hold, sent time.Time) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
-	l.endIfLapsed(now)
-	if l.ended != nil {
-		return l.ended
+	if err := l.expiredErr(h, now); err != nil {
+		l.endLocked(err)
 	}
-	l.acquired = now
-	minHold := l.lock.minHold
-	if l.ticket != nil {
-		minHold = l.ticket.minHold
+	if l.phase >= ended || !sent.After(h.renewed) {
+		return l.cause
 	}
+	h.renewed, h.lastErr = sent, nil
+	l.wakeBy(l.deadlineOf(h))
+
+	regainIn := h.claim.Regain(max(l.lock.ttl, l.keepUntil.Sub(now)))
+	if !l.lock.manager.watchdog.confirmed(h, now, sent, regainIn) {
+		l.endLocked(ErrClosed)
+	}
+	return l.cause
+}
+
+// begin makes a lease whose keys are all confirmed into a hold.
+func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now := time.Now()
+	if l.endIfExpired(now); l.phase >= ended {
+		return l.cause
+	}
+	l.phase, l.acquired = held, now
 	if minHold > 0 {
 		l.keepUntil = now.Add(minHold)
 	}
 	if l.lock.maxHold > 0 {
 		l.limit = now.Add(l.lock.maxHold)
-		for i := range l.holds {
-			l.holds[i].setDeadline(l.holds[i].deadline, now)
-		}
+		l.wakeBy(l.limit)
+	}
+	if len(l.lock.observers) > 0 {
+		l.startTimer()
 	}
 	l.emit(EventAcquired, asked, nil)
 	return nil
 }
 
-// lapse returns why the lease is over by the local clock, if it is. The timers
-// cannot be asked, as they may be running late. It needs l.mu.
-func (l *Lease) lapse(now time.Time) error {
+// startTimer is called as soon as anybody could notice the lease's end without
+// asking: through a context or an observer. It needs l.mu.
+func (l *Lease) startTimer() {
+	if l.timer == nil && l.phase < ended {
+		l.timerAt = time.Now().Add(protocol.Never)
+		l.timer = time.AfterFunc(protocol.Never, l.checkDeadline)
+		l.wakeBy(l.deadline())
+	}
+}
+
+// wakeBy only ever brings the timer forward. A renewal leaves it alone, and the
+// timer finds the new deadline when it fires. It needs l.mu.
+func (l *Lease) wakeBy(deadline time.Time) {
+	if l.timer != nil && !deadline.IsZero() && deadline.Before(l.timerAt) {
+		l.timerAt = deadline
+		l.timer.Reset(time.Until(deadline))
+	}
+}
+
+func (l *Lease) checkDeadline() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.endIfExpired(time.Now()); l.phase < ended {
+		l.timerAt = time.Now().Add(protocol.Never)
+		l.wakeBy(l.deadline())
+	}
+}
+
+// expiredErr returns why a hold is over by the local clock, if it is. It needs l.mu.
+func (l *Lease) expiredErr(h *hold, now time.Time) error {
+	deadline := l.deadlineOf(h)
+	switch {
+	case !l.limit.IsZero() && !now.Before(l.limit) && !deadline.Before(l.limit):
+		return fmt.Errorf("%w: the maximum hold of %v is over", ErrLost, l.lock.maxHold)
+	case deadline.IsZero() || now.Before(deadline):
+		return nil
+	case l.lock.fixed:
+		return fmt.Errorf("%w: the fixed lease of %v ran out", ErrLost, l.lock.ttl)
+	}
+	silence := deadline.Sub(l.lastSuccess(h)).Round(time.Millisecond)
+	return withLastFailure(fmt.Errorf("%w: no renewal succeeded for %v", ErrLost, silence), h.lastErr)
+}
+
+// lastSuccess needs l.mu. A hand-off's lease counts from long before it began.
+func (l *Lease) lastSuccess(h *hold) time.Time {
+	if h.renewed.Before(l.acquired) {
+		return l.acquired
+	}
+	return h.renewed
+}
+
+// anyExpiredErr needs l.mu.
+func (l *Lease) anyExpiredErr(now time.Time) error {
 	for i := range l.holds {
-		if err := l.holds[i].lapse(now); err != nil {
+		if err := l.expiredErr(&l.holds[i], now); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// endIfLapsed needs l.mu.
-func (l *Lease) endIfLapsed(now time.Time) {
-	if err := l.lapse(now); err != nil {
-		l.endLocked(err)
+// endIfExpired needs l.mu.
+func (l *Lease) endIfExpired(now time.Time) {
+	if l.phase < ended {
+		if err := l.anyExpiredErr(now); err != nil {
+			l.endLocked(err)
+		}
 	}
 }
 
@@ -136,29 +276,164 @@ func (l *Lease) end(cause error) {
 	l.endLocked(cause)
 }
 
-// endLocked tells the holder and stops renewal. The first cause stands.
+// endLocked tells the holder and stops renewal. The keys stay until they are released or expire.
 func (l *Lease) endLocked(cause error) {
-	if l.ended != nil {
+	if l.phase >= ended {
 		return
 	}
-	l.ended = cause
-	named := l.lock.wrap(cause)
+	wasHeld := l.phase == held
+	l.phase, l.cause = ended, cause
 	if l.cancelWork != nil {
-		l.cancelWork(named)
+		l.cancelWork(l.lock.wrap(cause))
 	}
-	l.cancel(named)
+	if l.cancel != nil {
+		l.cancel(l.lock.wrap(cause))
+	}
+	if l.timer != nil {
+		l.timer.Stop()
+	}
 	for i := range l.holds {
-		l.holds[i].stop()
+		l.lock.manager.watchdog.forget(&l.holds[i])
+		l.holds[i].claim.StopRenewing()
 	}
-	if !l.acquired.IsZero() && errors.Is(cause, ErrLost) {
-		l.emit(EventLost, l.acquired, named)
+	if wasHeld && errors.Is(cause, ErrLost) {
+		l.emit(EventLost, l.acquired, l.lock.wrap(cause))
 	}
 }
 
+// endedBy returns why the lease has ended, or nil.
 func (l *Lease) endedBy() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.ended
+	l.endIfExpired(time.Now())
+	return l.cause
+}
+
+func (l *Lease) currentPhase() phase {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.endIfExpired(time.Now())
+	return l.phase
+}
+
+// wantsRenewal is asked by the watchdog when h is due.
+func (l *Lease) wantsRenewal(h *hold) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err := l.expiredErr(h, time.Now()); err != nil {
+		l.endLocked(err)
+	}
+	l.startTimer() // so that even a lease that nobody watches leaves the watchdog in the end
+	// A fixed lease renews only its first keys, while it waits for the others.
+	if l.phase == held && l.lock.fixed {
+		l.lock.manager.watchdog.reschedule(h, protocol.Never)
+		return false
+	}
+	return l.phase < ended
+}
+
+// renewalFailed records an error, unless a renewal that was sent later has succeeded.
+func (l *Lease) renewalFailed(h *hold, sent time.Time, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.phase < ended && sent.After(h.renewed) {
+		h.lastErr = err
+		l.emit(EventRenewalFailed, l.lastSuccess(h), l.lock.wrap(err))
+	}
+}
+
+// settled reports whether no acquire of the lease's token can still land.
+func (l *Lease) settled() bool {
+	for i := range l.holds {
+		if !l.holds[i].claim.Settled() {
+			return false
+		}
+	}
+	return true
+}
+
+// run calls fn under the lease and then releases it. It reports whether the
+// lease was lost while fn ran.
+func (l *Lease) run(ctx context.Context, fn func(context.Context) error) (interrupted bool, err error) {
+	l.mu.Lock()
+	work, cancel := l.newContext(ctx)
+	l.cancelWork = cancel
+	l.mu.Unlock()
+
+	defer func() {
+		cause := l.endedBy()
+		interrupted = errors.Is(cause, ErrLost)
+		switch releaseErr := l.Release(ctx); {
+		case releaseErr == nil || errors.Is(cause, errDetached):
+		case interrupted && errors.Is(err, cause): // fn returned the cause itself
+		case interrupted:
+			err = errors.Join(err, l.lock.wrap(cause))
+		default:
+			err = errors.Join(err, releaseErr)
+		}
+	}()
+	return false, fn(work)
+}
+
+// Release ends this hold, and no other. For a Mutex's lease it is the same as
+// [Mutex.Unlock], which describes the results.
+func (l *Lease) Release(context.Context) error {
+	ok, lost := l.giveUp(ErrNotHeld)
+	if !ok {
+		return l.lock.wrap(ErrNotHeld)
+	}
+	return l.finish(lost, dropKeys(l))
+}
+
+func (l *Lease) detach(ctx context.Context) (ticket string, err error) {
+	ok, lost := l.giveUp(errDetached)
+	if !ok {
+		return "", l.lock.wrap(ErrNotHeld)
+	}
+	if err = lost; err == nil {
+		// ctx may come from the lease, and so have ended with it just now.
+		err = detachKeys(context.WithoutCancel(ctx), l)
+	}
+	if err != nil {
+		_ = dropKeys(l) // err says more
+		return "", l.finish(lost, err)
+	}
+	return protocol.NewTicket(l.lock.keys, l.token, time.Until(l.keepUntil)).String(), l.finish(nil, nil)
+}
+
+// giveUp ends the lease at its holder's wish, before any release is sent. Only the
+// first call is ok, and it must be followed by finish. lost says why the hold did
+// not last until now. From here on the lease's fields no longer change.
+func (l *Lease) giveUp(cause error) (ok bool, lost error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.phase == released {
+		return false, nil
+	}
+	l.lock.current.CompareAndSwap(l, nil)
+	now := time.Now()
+	l.endIfExpired(now)
+	if lost = l.cause; lost != nil && !errors.Is(lost, ErrLost) {
+		lost = l.anyExpiredErr(now) // Close stopped the timer, but not the clock
+	}
+	l.endLocked(cause)
+	l.phase = released
+	return true, lost
+}
+
+// finish opens the gate, and reports how the hold ended.
+func (l *Lease) finish(lost, releaseErr error) error {
+	err := releaseErr
+	if lost != nil {
+		err = lost
+	}
+	err = l.lock.wrap(err)
+	if errors.Is(err, ErrLost) && !errors.Is(l.cause, ErrLost) {
+		l.emit(EventLost, l.acquired, err)
+	}
+	l.emit(EventReleased, l.acquired, err)
+	l.lock.leave()
+	return err
 }
 
 func (l *Lease) emit(kind EventKind, since time.Time, err error) {

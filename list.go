@@ -8,38 +8,31 @@ import (
 	"iter"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/limits"
 )
 
 const scanPage = 256
 
-// List yields the held locks whose keys match pattern, a Redis glob in which ""
-// means all. It shows only locks in watchlock's own format, never foreign ones or
-// ordinary data, and passes over keys that the user may not read.
-//
-// It walks every primary with SCAN, so its cost grows with the whole keyspace,
-// and it is no snapshot. Keys come once each, in no order. An error ends the list.
-func (m *Manager) List(ctx context.Context, pattern string) iter.Seq2[State, error] {
+func listLocks(ctx context.Context, m *Manager, pattern string) iter.Seq2[State, error] {
 	pattern = cmp.Or(pattern, "*")
 	return func(yield func(State, error) bool) {
-		l := m.newLock([]string{pattern}, nil)
-		if err := l.check(ctx); err != nil {
-			yield(State{}, l.wrap(err))
+		if err := newLock(m, []string{pattern}, nil).check(ctx); err != nil {
+			yield(State{}, withKey(pattern, err))
 			return
 		}
 		listed := map[string]bool{}
-		for keys, err := range m.scan(ctx, pattern) {
+		skip := func(key string) bool { return key == "" || len(key) > limits.MaxKeyBytes || listed[key] }
+		for keys, err := range scan(ctx, m, pattern) {
 			var states []State
 			if err == nil {
-				states, err = m.inspectAll(ctx, slices.DeleteFunc(keys, func(key string) bool { return key == "" || listed[key] }))
+				states, err = inspectAll(ctx, m, slices.DeleteFunc(keys, skip))
 			}
 			if err != nil {
-				yield(State{}, l.wrap(fmt.Errorf("listing: %w", err)))
+				yield(State{}, withKey(pattern, fmt.Errorf("listing: %w", err)))
 				return
 			}
 			for _, state := range states {
@@ -55,13 +48,13 @@ func (m *Manager) List(ctx context.Context, pattern string) iter.Seq2[State, err
 }
 
 // inspectAll inspects keys at once, so that they share round trips.
-func (m *Manager) inspectAll(ctx context.Context, keys []string) ([]State, error) {
+func inspectAll(ctx context.Context, m *Manager, keys []string) ([]State, error) {
 	states := make([]State, len(keys))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(scanPage)
 	for i, key := range keys {
 		group.Go(func() (err error) {
-			states[i], err = m.newLock([]string{key}, nil).inspect(ctx)
+			states[i], err = inspect(ctx, m, newLock(m, []string{key}, nil).keys[0])
 			// SCAN also returns the keys that an ACL puts out of reach.
 			if redis.IsPermissionError(err) && strings.Contains(err.Error(), "to access") {
 				return nil
@@ -74,15 +67,14 @@ func (m *Manager) inspectAll(ctx context.Context, keys []string) ([]State, error
 
 // scan yields pages of keys. A lock on a quorum is on a majority of its servers,
 // so the failure of a minority hides none.
-func (m *Manager) scan(ctx context.Context, pattern string) iter.Seq2[[]string, error] {
+func scan(ctx context.Context, m *Manager, pattern string) iter.Seq2[[]string, error] {
 	return func(yield func([]string, error) bool) {
 		var failures []error
-		for _, server := range m.servers {
-			nodes, err := primaries(ctx, server.Client())
+		for _, server := range m.servers.Senders {
+			nodes, err := server.Primaries(ctx, m.defaults.requestTimeout())
 			for i, cursor := 0, uint64(0); err == nil && i < len(nodes); {
 				var keys []string
-				node := batch.Bounded(nodes[i], m.defaults.requestTimeout())
-				if keys, cursor, err = node.Scan(ctx, cursor, pattern, scanPage).Result(); err == nil && !yield(keys, nil) {
+				if keys, cursor, err = nodes[i].Scan(ctx, cursor, pattern, scanPage).Result(); err == nil && !yield(keys, nil) {
 					return
 				}
 				if cursor == 0 {
@@ -92,26 +84,10 @@ func (m *Manager) scan(ctx context.Context, pattern string) iter.Seq2[[]string, 
 			if err != nil {
 				failures = append(failures, err)
 			}
-			if len(m.servers)-len(failures) < majority(len(m.servers)) {
+			if len(failures) > m.servers.Rule.Spare() {
 				yield(nil, errors.Join(failures...))
 				return
 			}
 		}
 	}
-}
-
-func primaries(ctx context.Context, client redis.UniversalClient) ([]redis.UniversalClient, error) {
-	cluster, ok := client.(batch.Cluster)
-	if !ok {
-		return []redis.UniversalClient{client}, nil
-	}
-	var mu sync.Mutex
-	var nodes []redis.UniversalClient
-	err := cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
-		mu.Lock()
-		defer mu.Unlock()
-		nodes = append(nodes, node)
-		return nil
-	})
-	return nodes, err
 }

@@ -6,34 +6,40 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
-	"github.com/watchlock/watchlock/internal/keyname"
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/limits"
+	"github.com/watchlock/watchlock/internal/protocol"
 )
 
-// A lock is what every kind has in common: which keys to take, and how.
+// Whether a call waits for a holder.
+const (
+	waiting = true
+	trying  = false
+)
+
+var errNilFunc = errors.New("the function to run is nil")
+
+// A lock is what every kind has in common: which keys to take, and what share of
+// them. A new kind is a thin type over it, as [Semaphore] is.
 type lock struct {
 	*settings
 	manager *Manager
-	keys    []lockKey // sorted, so that overlapping sets cannot deadlock
-	name    string    // the first key that the caller gave
-	share   []string  // the options that make acquire.lua share the lock; nil if exclusive
-	invalid error     // why this lock can never be taken
+	keys    []protocol.Keys // sorted, so that overlapping sets cannot deadlock
+	name    string          // the first key that the caller gave
+	share   protocol.Share
+	invalid error // why this lock can never be taken
 
 	// An exclusive lock admits one goroutine at a time from Lock to Unlock.
 	gate    chan struct{} // full while one is in
 	current atomic.Pointer[Lease]
 }
 
-// A lockKey is the KEYS of acquire.lua: the key, its queue, and its fence if any.
-type lockKey []string
-
-func (k lockKey) alone() []string     { return k[:1] }
-func (k lockKey) withQueue() []string { return k[:min(2, len(k))] }
-
-func (m *Manager) newLock(keys []string, opts []Option) *lock {
+func newLock(m *Manager, keys []string, opts []Option) *lock {
 	l := &lock{settings: m.defaults, manager: m}
 	if len(opts) > 0 {
-		l.settings = m.newSettings(m.defaults.options, opts)
+		l.settings = newSettings(m.defaults.options, opts, m.checkSupport)
 	}
 	l.invalid = l.err
 	if len(keys) == 0 {
@@ -41,28 +47,28 @@ func (m *Manager) newLock(keys []string, opts []Option) *lock {
 		return l
 	}
 	l.name = keys[0]
-	sorted := slices.Clone(keys)
-	slices.Sort(sorted)
-	for _, key := range slices.Compact(sorted) {
+	if len(keys) > 1 {
+		keys = slices.Compact(slices.Sorted(slices.Values(keys)))
+	}
+	for _, key := range keys {
 		switch {
 		case key == "":
 			l.invalid = errors.New("the key is empty")
+		case len(key) > limits.MaxKeyBytes:
+			l.invalid = fmt.Errorf("a key has %d bytes, and the most is %d", len(key), limits.MaxKeyBytes)
 		case m.quorum:
-			l.keys = append(l.keys, lockKey{key})
-		case l.fencing:
-			l.keys = append(l.keys, lockKey{key, keyname.Queue(key), keyname.Fence(key)})
+			l.keys = append(l.keys, protocol.Unqueued(key))
 		default:
-			l.keys = append(l.keys, lockKey{key, keyname.Queue(key)})
+			l.keys = append(l.keys, protocol.Queued(key, l.fencing))
 		}
 	}
 	return l
 }
 
-func (l *lock) wrap(err error) error {
-	if err == nil {
-		return nil
-	}
-	return &keyError{l.name, err}
+func (l *lock) wrap(err error) error { return withKey(l.name, err) }
+
+func (l *lock) has(key string) bool {
+	return slices.ContainsFunc(l.keys, func(keys protocol.Keys) bool { return keys.Lock() == key })
 }
 
 // check reports what stops a call before any I/O.
@@ -74,31 +80,82 @@ func (l *lock) check(ctx context.Context) error {
 		return errors.New("the context is nil")
 	case ctx.Err() != nil:
 		return contextError(ctx)
-	case l.manager.closed():
+	case l.manager.life.Err() != nil:
 		return ErrClosed
 	}
 	return nil
 }
 
-// checkNesting refuses a wait for a hold that the caller itself runs under.
-func (l *lock) checkNesting(ctx context.Context) error {
-	for outer, ok := FromContext(ctx); ok; outer, ok = FromContext(outer.parent) {
-		bothShared := l.share != nil && outer.lock.share != nil
-		if outer.lock.manager != l.manager || bothShared || outer.ctx.Err() != nil {
-			continue
-		}
-		for _, key := range l.keys {
-			if slices.ContainsFunc(outer.lock.keys, func(held lockKey) bool { return held[0] == key[0] }) {
-				return fmt.Errorf("%w: the context comes from a live lease on %q, and locks are not reentrant", ErrLocked, key[0])
-			}
-		}
+// acquire is the way into every kind of lock.
+func (l *lock) acquire(ctx context.Context, wait bool) (*Lease, error) {
+	a := attempt{call: call{lock: l, ctx: ctx, wait: wait}, keyTTL: max(l.ttl, l.minHold), minHold: l.minHold}
+	switch {
+	case l.manager.quorum:
+		a.taker = new(quorumTaker)
+	case wait:
+		a.taker = waitTaker{}
+	default:
+		a.taker = tryTaker{}
 	}
-	return nil
+	return a.run()
+}
+
+// resume takes over a detached hold. Its keys have its minimum hold already, and get no other.
+func (l *lock) resume(ctx context.Context, ticket protocol.Ticket) error {
+	a := attempt{call: call{lock: l, ctx: ctx}, keyTTL: l.ttl, minHold: ticket.MinHold}
+	a.taker = resumeTaker{marker: protocol.Detached.Mark(ticket.Token)}
+	_, err := a.run()
+	return err
 }
 
 // leave lets the next goroutine through the gate.
 func (l *lock) leave() {
 	if l.gate != nil {
 		<-l.gate
+	}
+}
+
+func (l *lock) do(ctx context.Context, wait bool, fn func(context.Context) error) error {
+	if fn == nil {
+		return l.wrap(errNilFunc)
+	}
+	lease, err := l.acquire(ctx, wait)
+	if err != nil {
+		return err
+	}
+	_, err = lease.run(ctx, fn)
+	return err
+}
+
+func (l *lock) lead(ctx context.Context, fn func(context.Context) error) error {
+	if fn == nil {
+		return l.wrap(errNilFunc)
+	}
+	for pause := (backoff.Backoff{Limit: min(l.poll, limits.DefaultPoll)}); ; {
+		lease, err := l.acquire(ctx, waiting)
+		if err == nil {
+			if interrupted, err := lease.run(ctx, fn); !interrupted || ctx.Err() != nil {
+				return err
+			}
+			pause.Reset()
+		} else if !errors.As(err, new(outageError)) {
+			return err
+		}
+		select {
+		case <-time.After(pause.Next()):
+		case <-ctx.Done():
+			return l.wrap(withLastFailure(contextError(ctx), err))
+		case <-l.manager.life.Done():
+			return l.wrap(ErrClosed)
+		}
+	}
+}
+
+// emit queues e for the observers, with the time since something began. It never blocks.
+func (l *lock) emit(ctx context.Context, e Event, since time.Time) {
+	if len(l.observers) > 0 {
+		e.Key, e.Time = l.name, time.Now()
+		e.Duration = e.Time.Sub(since)
+		l.manager.events.push(queuedEvent{ctx, e, l.observers})
 	}
 }

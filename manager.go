@@ -4,30 +4,31 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/limits"
+	"github.com/watchlock/watchlock/internal/protocol"
 	"github.com/watchlock/watchlock/internal/tasks"
 )
-
-const closeTimeout = 8 * time.Second
 
 // A Manager makes locks, and renews those that are held. Its locks share round
 // trips and one subscription, so a process needs only one for each deployment.
 // It is safe for concurrent use.
 type Manager struct {
-	servers  []*batch.Sender
+	servers  *claim.Servers // nil if err is set
 	quorum   bool
 	defaults *settings
 	err      error // why the clients cannot be used
 
 	life     context.Context // ends when Close is called
 	close    context.CancelFunc
-	tasks    tasks.Group
+	tasks    tasks.Group // the calls under way, and the goroutines that are not a server's
 	watchdog watchdog
-	waitlist waitlist
+	waitlist *waitlist
 	events   eventQueue
 	timers   timerPool
 	inboxes  inboxPool
@@ -40,59 +41,169 @@ func New(client redis.UniversalClient, opts ...Option) *Manager {
 	return newManager([]redis.UniversalClient{client}, false, opts)
 }
 
+// NewQuorum returns a Manager whose locks are held on a majority of independent
+// servers, by the Redlock algorithm. Use three or five. A dead or frozen
+// minority costs no time, but a server that restarts without its data must stay
+// away for the longest TTL or minimum hold in use.
+//
+// Waiters poll, in no particular order. [WithFencing], [WithReplicas],
+// [RWMutex] and [Semaphore] are refused.
+func NewQuorum(clients []redis.UniversalClient, opts ...Option) *Manager {
+	return newManager(clients, true, opts)
+}
+
 func newManager(clients []redis.UniversalClient, quorum bool, opts []Option) *Manager {
 	m := &Manager{quorum: quorum}
 	m.life, m.close = context.WithCancel(context.Background())
-	m.waitlist.manager = m
-	for _, client := range clients {
-		server, err := batch.NewSender(client, &m.tasks, m.life.Done())
-		if err != nil {
-			m.err = err
-			break
-		}
-		m.servers = append(m.servers, server)
-	}
+	m.events.tasks = &m.tasks
+	m.servers, m.err = claim.NewServers(m.life, clients)
 	if m.err == nil && quorum {
 		m.err = checkQuorum(clients)
+	} else if m.err == nil {
+		m.waitlist = newWaitlist(m.life, &m.tasks, m.servers.Senders[0])
 	}
-	m.defaults = m.newSettings(defaultOptions(), opts)
+	m.defaults = newSettings(defaultOptions(), opts, m.checkSupport)
 	return m
 }
 
-// checkSupport reports why the Manager's servers cannot give what s asks for.
-func (m *Manager) checkSupport(s *settings) error {
+// checkQuorum refuses a server that is named twice, which would vote twice.
+func checkQuorum(clients []redis.UniversalClient) error {
+	if len(clients) == 0 {
+		return errors.New("a quorum needs at least one client")
+	}
+	seen := map[string]int{}
+	for i, client := range clients {
+		name := fmt.Sprintf("%p", client)
+		// Every Sentinel client has the same placeholder for an address.
+		if single, ok := client.(*redis.Client); ok && single.Options().Addr != "FailoverClient" {
+			name = single.String()
+		}
+		if first, twice := seen[name]; twice {
+			return fmt.Errorf("clients %d and %d of the quorum are for the same server", first, i)
+		}
+		seen[name] = i
+	}
+	return nil
+}
+
+// checkSupport reports why the Manager's servers cannot give what o asks for.
+func (m *Manager) checkSupport(o options) error {
 	switch {
 	case m.err != nil:
 		return m.err
-	case m.quorum && s.fencing:
+	case m.quorum && o.fencing:
 		return errors.New("WithFencing is not sound on a quorum: independent servers share no counter or clock")
-	case m.quorum && s.replicas > 0:
+	case m.quorum && o.replicas > 0:
 		return errors.New("WithReplicas is not supported on a quorum: its servers take the place of replicas")
-	case s.replicas > 0:
-		if err := m.servers[0].CheckReplicas(); err != nil {
+	case o.replicas > 0:
+		if err := m.servers.Senders[0].CheckReplicas(); err != nil {
 			return fmt.Errorf("WithReplicas: %w", err)
 		}
 	}
 	return nil
 }
 
+// Mutex returns a mutex on key, which may hold any bytes, from 1 to 65,536 of them.
+// The options override the Manager's.
+func (m *Manager) Mutex(key string, opts ...Option) *Mutex {
+	return m.MultiMutex([]string{key}, opts...)
+}
+
+// MultiMutex returns a mutex that holds all of keys under one lease, or none.
+// Losing one key loses the lease, and its fence is the largest of theirs.
+//
+// The keys may come in any order, repeat, and lie in different cluster slots.
+// They are taken in sorted order, so Lock cannot deadlock with another; it keeps
+// the earlier ones while it waits for the later.
+func (m *Manager) MultiMutex(keys []string, opts ...Option) *Mutex {
+	l := newLock(m, keys, opts)
+	l.gate = make(chan struct{}, 1)
+	return &Mutex{l}
+}
+
+// RWMutex returns a read-write lock on key. The options override the Manager's.
+func (m *Manager) RWMutex(key string, opts ...Option) *RWMutex {
+	rw := &RWMutex{m.Mutex(key, opts...), newLock(m, []string{key}, opts)}
+	rw.reader.share = protocol.Share{Weight: 1}
+	if m.quorum {
+		rw.lock.invalid = errors.New("RWMutex is not supported on a quorum: with no queue, readers would starve writers")
+		rw.reader.invalid = rw.lock.invalid
+	}
+	return rw
+}
+
+// Semaphore returns a semaphore of size permits on key. While it has holders, a
+// request that names another size fails. The options override the Manager's.
+func (m *Manager) Semaphore(key string, size int, opts ...Option) *Semaphore {
+	l := newLock(m, []string{key}, opts)
+	switch {
+	case m.quorum:
+		l.invalid = errors.New("a Semaphore is not sound on a quorum: different majorities would give out too many permits")
+	case size < 1 || int64(size) > limits.MaxSemaphoreSize:
+		l.invalid = fmt.Errorf("a semaphore's size must be from 1 to 2^50, not %d", size)
+	}
+	return &Semaphore{l, size}
+}
+
+// Inspect describes the lock at key, whoever made it. On a quorum it gives what
+// a majority agree on or, if none do, a holder that some server has.
+func (m *Manager) Inspect(ctx context.Context, key string) (State, error) {
+	l := newLock(m, []string{key}, nil)
+	if err := l.check(ctx); err != nil {
+		return State{}, l.wrap(err)
+	}
+	state, err := inspect(ctx, m, l.keys[0])
+	return state, l.wrap(err)
+}
+
+// List yields the held locks whose keys match pattern, a Redis glob in which ""
+// means all. It shows only locks in watchlock's own format, never foreign ones or
+// ordinary data, and passes over keys that the user may not read.
+//
+// It walks every primary with SCAN, so its cost grows with the whole keyspace,
+// and it is no snapshot. Keys come once each, in no order. An error ends the list.
+func (m *Manager) List(ctx context.Context, pattern string) iter.Seq2[State, error] {
+	return listLocks(ctx, m, pattern)
+}
+
+// Release frees key at once if token holds it, and hands it to the next waiter.
+// Otherwise it returns [ErrNotHeld] and changes nothing. It works from any
+// process, and ignores a minimum hold. If Redis stops answering, the error says
+// whether the key may have been released.
+//
+// It is for a holder that is known to be dead or done. A live one would go on
+// until its next renewal, alongside the next holder; use [Manager.Revoke] for that.
+func (m *Manager) Release(ctx context.Context, key, token string) error {
+	return evict(ctx, m, key, token, (*eviction).release)
+}
+
+// Revoke evicts the holder of key that has token, without ever making two. That
+// holder's next renewal fails with [ErrLost], and the key frees only when it
+// unlocks or its TTL runs out. If token does not hold key, Revoke returns
+// [ErrNotHeld]. Revoking twice is no error.
+func (m *Manager) Revoke(ctx context.Context, key, token string) error {
+	token, _ = protocol.Revoked.Unmark(token)
+	return evict(ctx, m, key, token, (*eviction).revoke)
+}
+
 // Close fails waiters and ends leases with [ErrClosed], finishes pending
 // clean-ups, and stops the Manager's goroutines. It reports an error if some
-// are still busy after eight seconds.
+// are still busy after eight seconds. It does not wait for the requests to a
+// quorum's silent minority, which time out by themselves.
 //
 // Close deletes no held key, since work may still be running under it. But
 // renewal stops, so that work has only until its [Lease.Deadline]: close after
 // the workers have returned. A later Unlock still releases.
 func (m *Manager) Close() error {
+	began := time.Now()
 	m.close()
 	m.watchdog.close()
-	for _, live := range m.watchdog.live() {
-		live.hold.lease.end(ErrClosed)
+	for _, lease := range m.watchdog.leases() {
+		lease.end(ErrClosed)
 	}
-	if !m.tasks.Wait(closeTimeout) {
-		return fmt.Errorf("watchlock: Redis or an observer is still busy %v after Close", closeTimeout)
+	// A call that Close has ended starts its clean-up before it returns, so the calls come first.
+	if !m.tasks.Wait(limits.CloseTimeout) || m.servers != nil && !m.servers.Wait(limits.CloseTimeout-time.Since(began)) {
+		return fmt.Errorf("watchlock: Redis or an observer is still busy %v after Close", limits.CloseTimeout)
 	}
 	return nil
 }
-
-func (m *Manager) closed() bool { return m.life.Err() != nil }

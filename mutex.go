@@ -2,6 +2,9 @@ package watchlock
 
 import (
 	"context"
+	"fmt"
+
+	"github.com/watchlock/watchlock/internal/protocol"
 )
 
 // A Mutex is an exclusive lock on one key, or on several. Get one from a [Manager].
@@ -11,30 +14,12 @@ import (
 // hold. It is safe to share, reuse and embed.
 type Mutex struct{ lock *lock }
 
-// Mutex returns a mutex on key, which may hold any bytes but not be empty.
-// The options override the Manager's.
-func (m *Manager) Mutex(key string, opts ...Option) *Mutex {
-	return m.MultiMutex([]string{key}, opts...)
-}
-
-// MultiMutex returns a mutex that holds all of keys under one lease, or none.
-// Losing one key loses the lease, and its fence is the largest of theirs.
-//
-// The keys may come in any order, repeat, and lie in different cluster slots.
-// They are taken in sorted order, so Lock cannot deadlock with another; it keeps
-// the earlier ones while it waits for the later.
-func (m *Manager) MultiMutex(keys []string, opts ...Option) *Mutex {
-	l := m.newLock(keys, opts)
-	l.gate = make(chan struct{}, 1)
-	return &Mutex{l}
-}
-
 // Lock waits its turn for the lock. ctx bounds the wait, never the hold: the lock
 // is renewed until Unlock.
 //
 // Lock rides out connection errors and failovers until they have lasted one TTL,
-// and then returns the cause. Errors that will not pass, such as a wrong password,
-// return at once. After any error nothing is held.
+// and then returns the cause. It returns at once if the server is full, or on an
+// error that will not pass, such as a wrong password. After any error nothing is held.
 func (mu *Mutex) Lock(ctx context.Context) error {
 	_, err := mu.lock.acquire(ctx, waiting)
 	return err
@@ -80,4 +65,48 @@ func (mu *Mutex) Do(ctx context.Context, fn func(context.Context) error) error {
 // many replicas start at about the same time run once.
 func (mu *Mutex) TryDo(ctx context.Context, fn func(context.Context) error) error {
 	return mu.lock.do(ctx, trying, fn)
+}
+
+// Lead runs fn while it holds the lock, for a leader among replicas. When the
+// lease is lost it waits for fn to return, drops that result, and contends again.
+// It also outlasts any outage of Redis, and any refusal that may pass.
+//
+// Lead returns as Do does when fn returns by itself, when ctx ends, when the
+// Manager is closed, or on an error that will not pass.
+func (mu *Mutex) Lead(ctx context.Context, fn func(context.Context) error) error {
+	return mu.lock.lead(ctx, fn)
+}
+
+// Detach ends the lease without releasing the lock, and returns a ticket with
+// which any process can [Mutex.Resume] it within one TTL. The Mutex is unlocked
+// locally. The ticket is printable ASCII and works once, so it is safe to deliver
+// more than once.
+//
+// If ctx has ended already or the Manager is closed, the hold is left as it is.
+// Otherwise Detach goes through, waiting at most five seconds for each key. After
+// an error the hold is then over, and the lock frees within one TTL.
+func (mu *Mutex) Detach(ctx context.Context) (ticket string, err error) {
+	if err := mu.lock.check(ctx); err != nil {
+		return "", mu.lock.wrap(err)
+	}
+	return mu.Lease().detach(ctx)
+}
+
+// Resume takes over the lock that a ticket from [Mutex.Detach] stands for, with a
+// new token and, under [WithFencing], a new fence. What was left of the minimum
+// hold carries over; a maximum hold counts from now.
+//
+// It returns [ErrNotHeld] if the ticket is in use or spent, or its lock has
+// expired. After any other error the ticket is made good again, in the background,
+// and its lock may last for up to one TTL from this call.
+func (mu *Mutex) Resume(ctx context.Context, ticket string) error {
+	l := mu.lock
+	if err := l.check(ctx); err != nil {
+		return l.wrap(err)
+	}
+	parsed, err := protocol.ParseTicket(ticket, l.keys)
+	if err != nil {
+		return l.wrap(fmt.Errorf("%w: %w", ErrNotHeld, err))
+	}
+	return l.resume(ctx, parsed)
 }

@@ -3,7 +3,6 @@ package watchlock
 import (
 	"context"
 	"log/slog"
-	"sync"
 	"time"
 )
 
@@ -71,60 +70,4 @@ func SlogObserver(logger *slog.Logger) Observer {
 		}
 		logger.LogAttrs(ctx, level, "watchlock "+string(e.Kind), attrs...)
 	}
-}
-
-const maxQueuedEvents = 4096
-
-// An eventQueue keeps observers off the goroutines that renew and end leases.
-type eventQueue struct {
-	mu       sync.Mutex
-	queued   []queuedEvent
-	dropped  int
-	draining bool
-}
-
-type queuedEvent struct {
-	ctx       context.Context
-	event     Event
-	observers []Observer
-}
-
-// emit never blocks, so it may be called under a lease's mutex.
-func (l *lock) emit(ctx context.Context, e Event, since time.Time) {
-	if len(l.observers) == 0 {
-		return
-	}
-	e.Key, e.Time = l.name, time.Now()
-	e.Duration = e.Time.Sub(since)
-
-	q := &l.manager.events
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if len(q.queued) >= maxQueuedEvents {
-		q.dropped++
-		return
-	}
-	e.Dropped, q.dropped = q.dropped, 0
-	q.queued = append(q.queued, queuedEvent{ctx, e, l.observers})
-	if !q.draining {
-		q.draining = true
-		l.manager.tasks.Go(q.drain)
-	}
-}
-
-func (q *eventQueue) drain() {
-	for next, ok := q.pop(); ok; next, ok = q.pop() {
-		for _, observe := range next.observers {
-			observe(next.ctx, next.event)
-		}
-	}
-}
-
-func (q *eventQueue) pop() (next queuedEvent, ok bool) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.draining = len(q.queued) > 0; q.draining {
-		next, q.queued[0], q.queued = q.queued[0], queuedEvent{}, q.queued[1:]
-	}
-	return next, q.draining
 }

@@ -15,6 +15,7 @@ type options struct {
 	graceSet         bool
 	nilOption        bool
 	fixed, fencing   bool
+	unqueued         bool
 	replicas         int
 	label            string
 	tokenFunc        func() string
@@ -59,8 +60,17 @@ func WithTokenFunc(next func() string) Option {
 
 // WithPollInterval sets how often a waiter checks the lock, in case no message
 // tells it of a release. The default is one second, and the least a millisecond.
+// With a longer one, the others take longer to notice that this waiter has died.
 func WithPollInterval(interval time.Duration) Option {
 	return func(o *options) { o.poll = interval }
+}
+
+// WithoutQueue makes a waiter try again at about each poll interval, as the
+// clients of other libraries do, and take no place in the queue. Use it while
+// such clients share the key: among queued waiters the lock passes from hand to
+// hand, and a client that polls never finds it free.
+func WithoutQueue() Option {
+	return func(o *options) { o.unqueued = true }
 }
 
 // WithFencing gives each acquisition of a key a higher [Lease.Fence] than those

@@ -3,6 +3,8 @@ package watchlock
 import (
 	"sync"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/claim"
 )
 
 // The pools reuse what each call waits with. They are not global, because a timer
@@ -26,20 +28,20 @@ func (p *timerPool) put(timer *time.Timer) {
 	p.pool.Put(timer)
 }
 
-// An inbox takes the answers of some rounds, one from each, without blocking.
+// An inbox takes the replies to some requests, one to each, without blocking.
 type inbox struct {
-	answers chan answer
-	deliver func(answer)
+	replies chan claim.Reply
+	deliver func(claim.Reply)
 }
 
-func (p *inboxPool) get(rounds int) *inbox {
-	if in, ok := p.pool.Get().(*inbox); ok && cap(in.answers) >= rounds {
+func (p *inboxPool) get(requests int) *inbox {
+	if in, ok := p.pool.Get().(*inbox); ok && cap(in.replies) >= requests {
 		return in
 	}
-	answers := make(chan answer, rounds)
-	return &inbox{answers, func(got answer) { answers <- got }}
+	replies := make(chan claim.Reply, requests)
+	return &inbox{replies, func(reply claim.Reply) { replies <- reply }}
 }
 
-// put is only for an inbox whose every answer has been received. One that came
-// later would pass for the answer to another call.
+// put is only for an inbox whose every reply has been received. One that came
+// later would pass for the reply to another call.
 func (p *inboxPool) put(in *inbox) { p.pool.Put(in) }

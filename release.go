@@ -6,144 +6,70 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
 )
 
-// Release ends this hold, and no other. For a Mutex's lease it is the same as
-// [Mutex.Unlock], which describes the results.
-func (l *Lease) Release(context.Context) error {
-	ok, lost := l.giveUp(ErrNotHeld)
-	if !ok {
-		return l.lock.wrap(ErrNotHeld)
-	}
-	return l.finish(lost, l.releaseKeys(nil))
-}
-
-// giveUp ends the lease at its holder's wish. Only the first call is ok, and it
-// must be followed by finish. lost says why the hold did not last until now.
-func (l *Lease) giveUp(cause error) (ok bool, lost error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.released {
-		return false, nil
-	}
-	l.released = true
-	l.lock.current.CompareAndSwap(l, nil)
-
-	now := time.Now()
-	l.endIfLapsed(now)
-	if lost = l.ended; !errors.Is(lost, ErrLost) {
-		lost = l.lapse(now) // Close stopped the timers, but not the clock
-	}
-	l.endLocked(cause)
-	return true, lost
-}
-
-// finish opens the gate, and reports how the hold ended.
-func (l *Lease) finish(lost, releaseErr error) error {
-	err := releaseErr
-	if lost != nil {
-		err = lost
-	}
-	err = l.lock.wrap(err)
-	if errors.Is(err, ErrLost) && !errors.Is(l.endedBy(), ErrLost) {
-		l.emit(EventLost, l.acquired, err)
-	}
-	l.emit(EventReleased, l.acquired, err)
-	l.lock.leave()
-	return err
-}
-
-// releaseKeys waits for every key's release until stop closes or patience runs
-// out. The releases go on in the background after that.
-func (l *Lease) releaseKeys(stop <-chan struct{}) error {
-	l.lock.manager.tasks.Add()
-	defer l.lock.manager.tasks.Done()
-	in := l.lock.manager.inboxes.get(len(l.holds))
-	for i := range l.holds {
-		h := &l.holds[i]
-		r := newRound(len(h.claims), l.lock.linger(), in.deliver)
-		for server := range h.claims {
-			h.release(server, r)
-		}
+// dropKeys releases the keys of a lease that has been given up. It waits for the
+// replies for up to the call timeout, whatever the caller's context or Close do,
+// and the releases go on in the background after that.
+func dropKeys(lease *Lease) error {
+	l, m := lease.lock, lease.lock.manager
+	m.tasks.Add()
+	defer m.tasks.Done()
+	in := m.inboxes.get(len(lease.holds))
+	for i := range lease.holds {
+		lease.holds[i].claim.Drop(lease.keepUntil, claim.Counting{TieWait: l.longTieWait()}, in.deliver)
 	}
 
-	timer := l.lock.manager.timers.get(l.lock.patience())
-	defer l.lock.manager.timers.put(timer)
+	timer := m.timers.get(l.callTimeout())
+	defer m.timers.put(timer)
 	var err error
-	for range l.holds {
+	for range lease.holds {
 		select {
-		case got := <-in.answers:
+		case reply := <-in.replies:
 			switch {
-			case got.outcome == refused:
-				err = errTaken
-			case got.flagged:
+			case reply.Revoked:
 				err = errRevoked
-			case got.outcome == failed && err == nil:
-				err = fmt.Errorf("releasing: %w", got.err)
+			// Past the deadline the key may have expired while the release was held
+			// up. That says nothing against the hold, which lasted until the call.
+			case reply.Outcome == vote.Lost && time.Now().Before(lease.Deadline()):
+				err = errTaken
+			case reply.Outcome == vote.Failed && err == nil:
+				err = fmt.Errorf("releasing: %w", reply.Err)
 			}
-			continue
 		case <-timer.C:
-		case <-stop:
+			var last error
+			for i := 0; last == nil && i < len(lease.holds); i++ {
+				last = lease.holds[i].claim.ReleaseFailure()
+			}
+			return errors.Join(err, withLastFailure(fmt.Errorf("releasing: %w", batch.ErrNoAnswer), last))
 		}
-		return errors.Join(err, withLastFailure(fmt.Errorf("releasing: %w", batch.ErrNoAnswer), l.lastFailure()))
 	}
-	l.lock.manager.inboxes.put(in)
+	m.inboxes.put(in)
 	return err
 }
 
-func (l *Lease) lastFailure() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for i := range l.holds {
-		if err := l.holds[i].lastErr; err != nil {
+// detachKeys puts a ticket's marker on the keys of a lease that has been given up.
+func detachKeys(ctx context.Context, lease *Lease) error {
+	c := call{lock: lease.lock, ctx: ctx}
+	defer c.stop()
+	settled := lease.settled()
+	for _, keys := range lease.lock.keys {
+		switch marked, err := c.mark(keys, lease.token, protocol.Detached.Mark(lease.token), lease.lock.ttl); {
+		case err != nil:
 			return err
+		case !marked && time.Now().Before(lease.Deadline()):
+			return errTaken
+		case !marked: // as in dropKeys, the hold did last until the call
+			return outageError{errors.New("detaching: the lock expired before Redis answered")}
 		}
+	}
+	// A late acquire could queue the old token. Its release leaves the marker alone.
+	for i := 0; !settled && i < len(lease.holds); i++ {
+		lease.holds[i].claim.Abandon("", func(claim.Reply) {})
 	}
 	return nil
-}
-
-// abandon releases a hold that never became a lock. If some servers are known
-// to have granted it, it reports true and calls released once they have answered.
-func (h *hold) abandon(released func(answer)) bool {
-	var granted, others []int
-	h.lease.mu.Lock()
-	for server := range h.claims {
-		if h.claims[server].granted {
-			granted = append(granted, server)
-		} else {
-			others = append(others, server)
-		}
-	}
-	h.lease.mu.Unlock()
-
-	r := newRound(len(granted), lingerForAll, released)
-	if r.votes != nil {
-		r.votes.need = len(granted)
-	}
-	for _, server := range granted {
-		h.release(server, r)
-	}
-	for _, server := range others {
-		h.release(server, nil)
-	}
-	return len(granted) > 0
-}
-
-// release removes the token from one server, and gives the answer to r, if any.
-func (h *hold) release(server int, r *round) {
-	h.lease.mu.Lock()
-	claim := &h.claims[server]
-	claim.withdrawAcquire()
-	needed := claim.known || claim.inFlight > 0
-	h.lease.mu.Unlock()
-
-	c := &cleanup{hold: h, server: server, round: r, began: time.Now(), pause: backoff.Backoff{Limit: time.Second}}
-	if !needed {
-		c.report(answer{outcome: refused})
-		return
-	}
-	h.lease.lock.manager.tasks.Add()
-	c.send()
 }

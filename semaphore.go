@@ -2,13 +2,10 @@ package watchlock
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"strconv"
-)
 
-// maxSemaphoreSize keeps sums of permits exact in Lua's floating point.
-const maxSemaphoreSize int64 = 1 << 50
+	"github.com/watchlock/watchlock/internal/protocol"
+)
 
 // A Semaphore shares a fixed number of permits. Requests are served in order of
 // arrival, so a large one is not starved. Each holder has a lease of its own.
@@ -16,19 +13,6 @@ const maxSemaphoreSize int64 = 1 << 50
 type Semaphore struct {
 	base *lock
 	size int
-}
-
-// Semaphore returns a semaphore of size permits on key. While it has holders, a
-// request that names another size fails. The options override the Manager's.
-func (m *Manager) Semaphore(key string, size int, opts ...Option) *Semaphore {
-	l := m.newLock([]string{key}, opts)
-	switch {
-	case m.quorum:
-		l.invalid = errors.New("a Semaphore is not sound on a quorum: different majorities would give out too many permits")
-	case size < 1 || int64(size) > maxSemaphoreSize:
-		l.invalid = fmt.Errorf("a semaphore's size must be from 1 to 2^50, not %d", size)
-	}
-	return &Semaphore{l, size}
 }
 
 // Acquire waits for n permits, as [Mutex.Lock] does. Return them with [Lease.Release].
@@ -51,7 +35,7 @@ func (s *Semaphore) permits(n int) *lock {
 	base := s.base
 	l := &lock{
 		settings: base.settings, manager: base.manager, keys: base.keys, name: base.name, invalid: base.invalid,
-		share: []string{"size", strconv.Itoa(s.size), "weight", strconv.Itoa(n)},
+		share: protocol.Share{Size: s.size, Weight: n},
 	}
 	if l.invalid == nil && (n < 1 || n > s.size) {
 		l.invalid = fmt.Errorf("cannot take %d permits from a semaphore of size %d", n, s.size)

@@ -8,29 +8,26 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/watchlock/watchlock/internal/batch"
-)
-
-const (
-	defaultTTL  = 20 * time.Second
-	minTTL      = 10 * time.Millisecond
-	maxDuration = 10 * 365 * 24 * time.Hour // keeps sums of durations from overflowing
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/limits"
+	"github.com/watchlock/watchlock/internal/protocol"
 )
 
 // settings are options that have been checked. They never change, so locks share them.
 type settings struct {
 	options
-	err error // why no lock with these settings can be taken
-
-	plainAcquire, plainRelease, extend *batch.Call // the usual calls, made once
+	terms *claim.Terms
+	err   error // why no lock with these settings can be taken
 }
 
 func defaultOptions() options {
 	host, _ := os.Hostname() // the label is only a courtesy to operators
-	return options{ttl: defaultTTL, poll: time.Second, label: host + ":" + strconv.Itoa(os.Getpid())}
+	return options{ttl: limits.DefaultTTL, poll: limits.DefaultPoll, label: host + ":" + strconv.Itoa(os.Getpid())}
 }
 
-func (m *Manager) newSettings(base options, opts []Option) *settings {
+// newSettings applies opts to base. supported says what the servers cannot give.
+func newSettings(base options, opts []Option, supported func(options) error) *settings {
 	s := &settings{options: base}
 	for _, apply := range opts {
 		if apply == nil {
@@ -40,22 +37,22 @@ func (m *Manager) newSettings(base options, opts []Option) *settings {
 		}
 	}
 	if !s.graceSet {
-		s.grace = s.ttl / 10
+		s.grace = limits.DefaultGrace(s.ttl)
 	}
-	s.err = errors.Join(s.check(), m.checkSupport(s))
-	s.plainAcquire, s.plainRelease, s.extend = s.acquireCall(s.ttl), s.releaseCall(), s.extendCall()
+	s.err = errors.Join(s.check(), supported(s.options))
+	s.terms = claim.NewTerms(s.ttl, s.minHold, s.replicas)
 	return s
 }
 
 func (s *settings) check() error {
 	err := errors.Join(
-		checkDuration("WithTTL", s.ttl, minTTL),
-		checkDuration("WithPollInterval", s.poll, time.Millisecond))
+		checkDuration("WithTTL", s.ttl, limits.MinTTL),
+		checkDuration("WithPollInterval", s.poll, limits.MinDuration))
 	if s.minHold != 0 {
-		err = errors.Join(err, checkDuration("WithMinHold", s.minHold, time.Millisecond))
+		err = errors.Join(err, checkDuration("WithMinHold", s.minHold, limits.MinDuration))
 	}
 	if s.maxHold != 0 {
-		err = errors.Join(err, checkDuration("WithMaxHold", s.maxHold, time.Millisecond))
+		err = errors.Join(err, checkDuration("WithMaxHold", s.maxHold, limits.MinDuration))
 	}
 	switch {
 	case err != nil:
@@ -66,12 +63,12 @@ func (s *settings) check() error {
 		return fmt.Errorf("WithGrace(%v): the grace must be positive, or the holder would not hear first", s.grace)
 	case s.fixed && s.grace >= s.ttl:
 		return fmt.Errorf("WithGrace(%v): the grace must be shorter than the TTL of %v", s.grace, s.ttl)
-	case !s.fixed && s.grace > s.ttl/2:
+	case !s.fixed && s.grace > limits.MaxGrace(s.ttl):
 		return fmt.Errorf("WithGrace(%v): a grace above half the TTL of %v leaves no time to renew", s.grace, s.ttl)
 	case s.replicas < 0:
 		return fmt.Errorf("WithReplicas(%d): the number must not be negative", s.replicas)
-	case len(s.label) > maxLabelBytes:
-		return fmt.Errorf("WithLabel: the label has %d bytes, and the most is %d", len(s.label), maxLabelBytes)
+	case len(s.label) > limits.MaxLabelBytes:
+		return fmt.Errorf("WithLabel: the label has %d bytes, and the most is %d", len(s.label), limits.MaxLabelBytes)
 	case slices.ContainsFunc(s.observers, func(o Observer) bool { return o == nil }):
 		return errors.New("WithObserver: the observer is nil")
 	}
@@ -82,34 +79,40 @@ func checkDuration(option string, d, least time.Duration) error {
 	switch {
 	case d < least:
 		return fmt.Errorf("%s(%v): the least is %v; a bare number counts nanoseconds, so write 30*time.Second", option, d, least)
-	case d > maxDuration:
+	case d > limits.MaxDuration:
 		return fmt.Errorf("%s(%v): the most is ten years", option, d)
 	}
 	return nil
 }
 
-// validity is how long a lease lasts from the sending of its acquire or renewal.
-func (s *settings) validity() time.Duration { return s.ttl - s.grace }
+func (s *settings) newToken() (string, error) {
+	if s.tokenFunc == nil {
+		return protocol.NewToken(s.label)
+	}
+	token := s.tokenFunc()
+	if err := protocol.CheckToken(token); err != nil {
+		return "", fmt.Errorf("WithTokenFunc: %w", err)
+	}
+	return token, nil
+}
+
+// leaseDuration is how long a lease lasts from the sending of its acquire or renewal.
+func (s *settings) leaseDuration() time.Duration { return s.ttl - s.grace }
 
 func (s *settings) renewEvery() time.Duration { return s.ttl / 3 }
 
-// renewAgainAfter is how long a renewal may go without success before another
-// is sent, whether it failed or is stuck on a dead connection.
-func (s *settings) renewAgainAfter() time.Duration { return min(s.ttl/10, time.Second) }
+// retryInterval is the longest pause between the tries of a request that is failing.
+func (s *settings) retryInterval() time.Duration { return min(s.ttl/10, time.Second) }
 
-// requestTimeout bounds one request, leaving time to send it again within the TTL.
-func (s *settings) requestTimeout() time.Duration {
-	return min(max(s.ttl/2, 500*time.Millisecond), 2*time.Second)
-}
+func (s *settings) requestTimeout() time.Duration { return limits.RequestTimeout(s.ttl) }
+func (s *settings) callTimeout() time.Duration    { return limits.CallTimeout(s.ttl) }
 
-// patience bounds a call that does not wait for a holder. It covers a request
-// that times out and the one sent in its place.
-func (s *settings) patience() time.Duration {
-	return min(max(s.ttl, 2*time.Second), 5*time.Second)
-}
+// longTieWait is how long a quorum's slow servers get to break a tie, at most.
+func (s *settings) longTieWait() time.Duration { return s.requestTimeout() / 2 }
 
-// linger is how long a call that asks only once waits for a quorum's slow servers to break a tie.
-func (s *settings) linger() time.Duration { return s.requestTimeout() / 2 }
+// pollPause returns a pause that averages the poll interval. It is random, so
+// that pollers do not fall into step.
+func (s *settings) pollPause() time.Duration { return s.poll/2 + backoff.Random(s.poll) }
 
 // mustConfirm reports whether a hand-off only reserves the key, because it
 // neither sets the full TTL, nor mints a fence, nor waits for replicas.
@@ -120,7 +123,14 @@ func (s *settings) mustConfirm() bool {
 // placeTTL is how long a place in the queue lasts without a refresh.
 func (s *settings) placeTTL() time.Duration {
 	if s.mustConfirm() {
-		return min(s.ttl, defaultTTL) // a long fixed lease need not make a dead waiter long
+		return min(s.ttl, limits.DefaultTTL) // a long fixed lease need not make a dead waiter long
 	}
 	return s.ttl
+}
+
+// window is how long a waiter may be silent before it counts as absent, and how
+// long a hand-off to it lasts. It outlasts a poll that is missed and a slow one
+// after that, and by default is just under three seconds.
+func (s *settings) window() time.Duration {
+	return min(2*max(s.poll, limits.DefaultPoll)+750*time.Millisecond, s.placeTTL())
 }

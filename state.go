@@ -1,9 +1,9 @@
 package watchlock
 
 import (
-	"strconv"
-	"strings"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/protocol"
 )
 
 // A State describes a lock at one moment.
@@ -52,90 +52,42 @@ const (
 	StatusCooling  Status = "cooling"  // unlocked, but within its minimum hold
 )
 
-// The members of a shared lock that are not holders, as the scripts name them.
-const (
-	sizeMember   = reservedPrefix + "size"
-	weightPrefix = reservedPrefix + "weight:"
-)
-
-// readState interprets the reply of inspect.lua.
-func readState(key string, reply any) State {
-	var fields [5]any
-	list, _ := reply.([]any)
-	copy(fields[:], list)
-	keyType, _ := fields[0].(string)
-	ttl, _ := fields[1].(int64)
-	now, _ := fields[2].(int64)
-	content := texts(fields[3])
-
-	s := State{Key: key, Kind: KindForeign, TTL: time.Duration(ttl) * time.Millisecond}
-	switch {
-	case keyType == "none":
-		s.Kind, s.TTL = KindFree, 0
-	case keyType == "string" && len(content) == 1:
-		holder, ours := readHolder(content[0], 1, s.TTL)
-		if s.Holders = []Holder{holder}; ours && ttl >= 0 {
-			s.Kind = KindMutex
-		}
-	case len(content) > 0:
-		s.readShares(content, now)
+func newState(key string, snapshot protocol.Snapshot) State {
+	s := State{Key: key, Kind: KindForeign, Size: snapshot.Size, TTL: snapshot.TTL}
+	for _, entry := range snapshot.Holders {
+		s.Holders = append(s.Holders, newHolder(entry))
 	}
-	for _, place := range texts(fields[4]) {
-		// expiry size weight channel note token
-		if parts := strings.SplitN(place, " ", 6); len(parts) == 6 && number(parts[0]) > now {
-			waiter, _ := readHolder(parts[5], number(parts[2]), time.Duration(number(parts[0])-now)*time.Millisecond)
-			waiter.Status = StatusWaiting
-			s.Waiters = append(s.Waiters, waiter)
-		}
+	for _, entry := range snapshot.Waiters {
+		waiter := newHolder(entry)
+		waiter.Status = StatusWaiting
+		s.Waiters = append(s.Waiters, waiter)
+	}
+	switch {
+	case snapshot.Layout == protocol.Absent:
+		s.Kind = KindFree
+	case snapshot.Layout == protocol.String && s.TTL >= 0 && !s.Holders[0].Asked.IsZero():
+		s.Kind = KindMutex
+	case snapshot.Layout == protocol.Shared && s.Size > 0:
+		s.Kind = KindSemaphore
+	case snapshot.Layout == protocol.Shared:
+		s.Kind = KindReaders
 	}
 	return s
 }
 
-func (s *State) readShares(content []string, now int64) {
-	scores := map[string]int64{}
-	for i := 0; i+1 < len(content); i += 2 {
-		// Members come by rising score, so the negated numbers come first.
-		member, score := content[i], number(content[i+1])
-		if scores[member] = score; score >= now {
-			holder, _ := readHolder(member, max(-scores[weightPrefix+member], 1), time.Duration(score-now)*time.Millisecond)
-			s.Holders = append(s.Holders, holder)
-		}
-	}
-	s.Kind, s.Size = KindReaders, int(-scores[sizeMember])
-	if s.Size > 0 {
-		s.Kind = KindSemaphore
-	}
-}
-
-// readHolder also reports whether stored is a token or marker in our own format.
-func readHolder(stored string, weight int64, ttl time.Duration) (h Holder, ours bool) {
-	h = Holder{Status: StatusHolding, Weight: int(weight), TTL: ttl}
-	var revoked bool
-	h.Token, revoked = strings.CutPrefix(stored, revokedPrefix)
-	token := h.Token
-	if inner, ok := strings.CutPrefix(token, detachedPrefix); ok {
-		token, h.Status = inner, StatusDetached
-	} else if inner, ok := strings.CutPrefix(token, coolingPrefix); ok {
-		token, h.Status = inner, StatusCooling
-	}
-	if revoked {
+func newHolder(entry protocol.Entry) Holder {
+	token, revoked := protocol.Revoked.Unmark(entry.Stored)
+	_, detached := protocol.Detached.Unmark(token)
+	_, cooling := protocol.Cooling.Unmark(token)
+	h := Holder{Token: token, Status: StatusHolding, Weight: entry.Weight, TTL: entry.TTL}
+	switch {
+	case revoked:
 		h.Status = StatusRevoked
+	case detached:
+		h.Status = StatusDetached
+	case cooling:
+		h.Status = StatusCooling
 	}
-	h.Asked, h.Label, ours = parseToken(token)
-	return h, ours
-}
-
-func texts(reply any) []string {
-	list, _ := reply.([]any)
-	result := make([]string, len(list))
-	for i, item := range list {
-		result[i], _ = item.(string)
-	}
-	return result
-}
-
-// number reads a whole number as Redis prints a score, or returns 0.
-func number(text string) int64 {
-	n, _ := strconv.ParseFloat(text, 64)
-	return int64(n)
+	h.Asked, h.Label, _ = protocol.ParseToken(protocol.Unmarked(token))
+	return h
 }

@@ -8,9 +8,9 @@ import (
 
 func init() {
 	testhook.LoseLease = func(manager io.Closer, token string) {
-		for _, live := range manager.(*Manager).watchdog.live() {
-			if h := live.hold; h.lease.token == token {
-				h.lease.end(errTaken)
+		for _, lease := range manager.(*Manager).watchdog.leases() {
+			if lease.token == token {
+				lease.end(errTaken)
 			}
 		}
 	}

@@ -2,205 +2,271 @@ package watchlock
 
 import (
 	"container/list"
-	"fmt"
-	"slices"
-	"strconv"
-	"strings"
+	"context"
 	"sync"
 	"time"
 
-	"github.com/google/uuid"
+	"github.com/redis/go-redis/v9"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/pubsub"
+	"github.com/watchlock/watchlock/internal/tasks"
+)
+
+const (
+	// The waiters behind a key's first refresh their places at most this often, all
+	// together, after a burst of the given length. So a crowd cannot swamp Redis.
+	refreshSpacing = 200 * time.Microsecond
+	refreshBurst   = 50 * time.Millisecond
+	// A place lasts at least this long for each of the key's waiters here, which
+	// holds their routine refreshes to a thousand a second.
+	placeTTLPerWaiter = 3 * time.Millisecond
+
+	// A grant is used as it stands only if it leaves this long in which to renew,
+	// and time for this many round trips.
+	leastGrantedLease      = 500 * time.Millisecond
+	leastGrantedRoundTrips = 4
 )
 
 // A waitlist holds a Manager's waiters, and decides when each next asks Redis.
 //
 // Every waiter refreshes its place. Only a key's first waiter here also polls,
 // since none behind it can be served sooner: a long queue is as quiet as a short one.
+// Its polls also tell Redis that it is alive.
 type waitlist struct {
-	manager *Manager
+	channel      string
+	subscription *pubsub.Subscription
 
-	mu        sync.Mutex // also guards the waiters
-	channel   string
-	listening bool
-	lastID    int64
-	waiters   map[int64]*waiter
-	lines     map[string]*list.List // each key's queued waiters, in order of arrival
+	mu      sync.Mutex // also guards the waiters and the queues
+	lastID  int64
+	waiters map[int64]*waiter
+	queues  map[string]*localQueue
 }
 
+// A localQueue is the part of a key's queue that belongs to this Manager.
+type localQueue struct {
+	key         string
+	joined      int       // with those that Redis has yet to give a place
+	placed      list.List // the others, in order of arrival
+	nextRefresh time.Time // the end of the refreshes that have been spaced out
+}
+
+// A waiter is one call that waits for one key.
 type waiter struct {
 	*settings
-	id      int64
-	key     string
-	channel string
-	joined  time.Time
-	news    chan struct{} // signalled when the fields below change
+	id     int64
+	queue  *localQueue
+	joined time.Time
+	wake   chan struct{} // signalled when the fields below change
 
-	// A refresh is numbered by its stamp: the time from joined to its sending.
-	// The place stores the stamp and a grant echoes it, because the lease must
-	// count from that refresh. The last one sent may never have arrived.
-	lastSent, lastQueued, granted time.Duration
+	// A refresh is known by its stamp: the time from joined to its sending.
+	lastSent   time.Duration
+	lastQueued time.Duration    // of the last refresh that Redis answered with "still queued"
+	grant      protocol.Message // the grant that echoes the latest refresh, if Granted
+	roundTrip  time.Duration
 
-	arrival   int64
-	inLine    *list.Element
-	prompted  bool      // something has happened since the last refresh was sent
-	refreshAt time.Time // to keep the place
-	pollAt    time.Time // if first in line
+	arrival  int64
+	entry    *list.Element // in queue.placed
+	placeFor time.Duration // what the last refresh asked for
+	promised bool          // the last refresh said that another would follow within the window
+
+	refreshNow bool      // something has happened since the last refresh was sent
+	refreshAt  time.Time // to keep the place
+	pollAt     time.Time // if first here, or promised
+	turn       time.Time // if set, when its spaced-out refresh may go
 }
 
-const noStamp time.Duration = -1
+func newWaitlist(life context.Context, group *tasks.Group, server *batch.Sender) *waitlist {
+	wl := &waitlist{channel: protocol.NewChannel(), waiters: map[int64]*waiter{}, queues: map[string]*localQueue{}}
+	wl.subscription = pubsub.New(life, group, pubsub.Config{
+		Channel: wl.channel, OnMessage: wl.deliver, OnLive: wl.refreshAll,
+		// Every cluster node hears every message. One is picked anew for each
+		// connection, so a frozen node is not tried for ever.
+		Client: func(timeout time.Duration) (redis.UniversalClient, error) { return server.Subscriber("", timeout) },
+	})
+	return wl
+}
 
-func (wl *waitlist) join(key string, s *settings) *waiter {
+// join adds a waiter for key. One that holds a share of the lock already goes to
+// the front of the queue, because those in it may be waiting for that share.
+func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
+	wl.subscription.Join()
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
-	if wl.waiters == nil {
-		wl.channel = reservedPrefix + uuid.NewString()
-		wl.waiters, wl.lines = map[int64]*waiter{}, map[string]*list.List{}
+	queue := wl.queues[key]
+	if queue == nil {
+		queue = &localQueue{key: key}
+		wl.queues[key] = queue
 	}
-	if !wl.listening {
-		wl.listening = true
-		wl.manager.tasks.Go(wl.listen)
-	}
+	queue.joined++
 	wl.lastID++
-	w := &waiter{
-		settings: s, id: wl.lastID, key: key, channel: wl.channel, joined: time.Now(),
-		news: make(chan struct{}, 1), granted: noStamp,
+	w := &waiter{settings: s, id: wl.lastID, queue: queue, joined: time.Now(), wake: make(chan struct{}, 1)}
+	if front {
+		w.arrival = 1 + int64(backoff.Random(protocol.FrontArrivals-1))
 	}
 	wl.waiters[w.id] = w
 	return w
 }
 
 func (wl *waitlist) leave(w *waiter, exclusive bool) {
+	wl.subscription.Leave()
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	delete(wl.waiters, w.id)
-	if next := wl.stepOut(w); next != nil && exclusive && w.granted != noStamp {
+	if w.queue.joined--; w.queue.joined == 0 {
+		delete(wl.queues, w.queue.key)
+	}
+	if next := w.stepOut(); next != nil && !next.promised && exclusive && w.grant.Granted {
 		// Messages are getting through, and the holders that next last saw are gone.
-		next.pollAt = time.Now().Add(next.poll)
+		next.pollAt = time.Now().Add(next.pollEvery())
 	}
 }
 
-// stepOut takes w out of its line, and returns who thereby becomes first.
-func (wl *waitlist) stepOut(w *waiter) *waiter {
-	if w.inLine == nil {
-		return nil
-	}
-	line := wl.lines[w.key]
-	wasFirst := line.Front() == w.inLine
-	line.Remove(w.inLine)
-	w.inLine = nil
-	if line.Len() == 0 {
-		delete(wl.lines, w.key)
-		return nil
-	}
-	if !wasFirst {
-		return nil
-	}
-	next := line.Front().Value.(*waiter)
-	signal(next.news)
-	return next
-}
-
-func (wl *waitlist) stepIn(w *waiter) {
-	line := wl.lines[w.key]
-	if line == nil {
-		line = list.New()
-		wl.lines[w.key] = line
-	}
-	for ahead := line.Back(); ahead != nil; ahead = ahead.Prev() {
-		if ahead.Value.(*waiter).arrival <= w.arrival {
-			w.inLine = line.InsertAfter(w, ahead)
-			return
-		}
-	}
-	w.inLine = line.PushFront(w)
-}
-
-// stamp returns call as the refresh that w is about to send.
-func (wl *waitlist) stamp(w *waiter, call *batch.Call, sent time.Time) *batch.Call {
-	wl.mu.Lock()
-	defer wl.mu.Unlock()
-	w.lastSent, w.prompted = sent.Sub(w.joined), false
-	stamped := *call
-	stamped.Alone = true
-	stamped.Args = append(slices.Clip(call.Args), "note", fmt.Sprintf("%d:%d", w.id, w.lastSent))
-	return &stamped
-}
-
-// queued records that a refresh was answered with a place in the queue.
-func (wl *waitlist) queued(w *waiter, got answer) {
-	wl.mu.Lock()
-	defer wl.mu.Unlock()
-	w.lastQueued = got.sent.Sub(w.joined)
-	w.refreshAt = got.sent.Add(w.placeTTL() / 3)
-	w.pollAt = got.sent.Add(w.poll)
-	// Redis counts whole milliseconds, and a key lives through its last one.
-	if lapse := time.Now().Add(got.nextLapse + time.Millisecond); got.nextLapse >= 0 && lapse.Before(w.pollAt) {
-		w.pollAt = lapse
-	}
-	if w.inLine == nil || w.arrival != got.arrival {
-		wl.stepOut(w)
-		w.arrival = got.arrival
-		wl.stepIn(w)
-	}
-}
-
-// untilRefresh returns how long the queued waiter w may sleep.
+// untilRefresh returns how long w may sleep before it asks Redis.
 func (wl *waitlist) untilRefresh(w *waiter) time.Duration {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
+	polls, now := w.isFirst() || w.promised, time.Now()
+	due := w.refreshAt
 	switch {
-	case w.prompted:
-		return 0
-	case w.inLine.Prev() == nil && w.pollAt.Before(w.refreshAt):
-		return time.Until(w.pollAt)
+	case w.refreshNow || w.entry == nil:
+		due = now
+	case polls && w.pollAt.Before(due):
+		due = w.pollAt
 	}
-	return time.Until(w.refreshAt)
+	if due.After(now) || polls || w.hasGrant() {
+		return due.Sub(now)
+	}
+	if q := w.queue; w.turn.IsZero() {
+		if earliest := now.Add(-refreshBurst); q.nextRefresh.Before(earliest) {
+			q.nextRefresh = earliest
+		}
+		w.turn, q.nextRefresh = q.nextRefresh, q.nextRefresh.Add(refreshSpacing)
+	}
+	return w.turn.Sub(now)
 }
 
-// grant reports whether a message has made w the holder, and from when its lease
-// counts. A grant that does not qualify only prompts a refresh, which settles it.
-func (wl *waitlist) grant(w *waiter) (sent time.Time, ok bool) {
+// refreshing returns the place to ask for in the refresh that w is about to send.
+func (wl *waitlist) refreshing(w *waiter) *protocol.QueueEntry {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
-	if w.mustConfirm() || w.granted < w.lastQueued {
+	quiet := w.queue.joined > 1 && !w.isFirst()
+	if w.placeFor = w.placeTTL(); quiet {
+		w.placeFor = max(w.placeFor, time.Duration(w.queue.joined)*placeTTLPerWaiter)
+	}
+	w.promised = !quiet && w.window() < w.placeFor
+	w.lastSent, w.refreshNow, w.turn = time.Since(w.joined), false, time.Time{}
+	return &protocol.QueueEntry{
+		Channel: wl.channel, Echo: protocol.Echo{Waiter: w.id, Stamp: w.lastSent, PlaceTTL: w.placeFor},
+		Window: w.window(), Quiet: quiet,
+		Arrival: w.arrival, // so that a waiter that was taken for dead gets its place back
+	}
+}
+
+// queued records that Redis answered w's last refresh with a place in the queue.
+func (wl *waitlist) queued(w *waiter, reply protocol.Reply) {
+	wl.mu.Lock()
+	defer wl.mu.Unlock()
+	sent, now := w.joined.Add(w.lastSent), time.Now()
+	w.lastQueued, w.roundTrip = w.lastSent, now.Sub(sent)
+	w.refreshAt, w.pollAt = sent.Add(w.placeFor/3), sent.Add(w.pollEvery())
+	if lapse := now.Add(afterLapse(reply.RetryIn)); lapse.Before(w.pollAt) {
+		w.pollAt = lapse
+	}
+	if w.entry == nil || w.arrival != reply.Arrival {
+		w.stepOut()
+		w.arrival = reply.Arrival
+		w.stepIn()
+	}
+}
+
+// usableGrant reports whether a message has made w the holder, and the sending
+// time from which a whole lease would end when the granted one does.
+//
+// The grant counts from the refresh that it echoes, since a later one may never
+// have arrived. A waiter ignores a grant that leaves too little time to renew, or
+// that would have it trust the server's clock for longer than one TTL. It asks
+// Redis again instead, and the reply settles the matter.
+func (wl *waitlist) usableGrant(w *waiter) (sent time.Time, ok bool) {
+	wl.mu.Lock()
+	defer wl.mu.Unlock()
+	if !w.hasGrant() || w.mustConfirm() || w.grant.Lasts > w.ttl {
 		return time.Time{}, false
 	}
-	// A lease must start with at least half the usual time in which to renew.
-	sent = w.joined.Add(w.granted)
-	return sent, time.Since(sent) < (w.renewEvery()+w.validity())/2
+	sent = w.joined.Add(w.grant.Stamp + w.grant.Lasts - w.ttl)
+	least := min(leastGrantedLease, (w.leaseDuration()-w.renewEvery())/2)
+	return sent, w.leaseDuration()-time.Since(sent) > max(least, leastGrantedRoundTrips*w.roundTrip)
 }
 
-// deliver handles a message from the scripts: "granted id:stamp" or "retry id:stamp".
-func (wl *waitlist) deliver(message string) {
-	news, note, _ := strings.Cut(message, " ")
-	idText, stampText, _ := strings.Cut(note, ":")
-	id, idErr := strconv.ParseInt(idText, 10, 64)
-	stamp, stampErr := strconv.ParseInt(stampText, 10, 64)
-
+// deliver handles a message from the scripts.
+func (wl *waitlist) deliver(payload string) {
+	message, err := protocol.ParseMessage(payload)
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
-	w := wl.waiters[id]
-	if idErr != nil || stampErr != nil || w == nil || time.Duration(stamp) > w.lastSent {
-		return
+	w := wl.waiters[message.Waiter]
+	if err != nil || w == nil || message.Stamp > w.lastSent {
+		return // it is not ours, or its waiter has left and its rollback passes the lock on
 	}
-	if news == "granted" {
-		w.granted = max(w.granted, time.Duration(stamp))
+	if message.Granted && message.Stamp >= w.grant.Stamp {
+		w.grant = message
 	}
-	w.prompt()
+	w.requestRefresh()
 }
 
-// promptAll makes the waiters ask for themselves, as they may have missed a message.
-func (wl *waitlist) promptAll() {
+// refreshAll makes the waiters ask for themselves, as they may have missed a message.
+func (wl *waitlist) refreshAll() {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	for _, w := range wl.waiters {
-		w.prompt()
+		w.requestRefresh()
 	}
 }
 
-func (w *waiter) prompt() {
-	w.prompted = true
-	signal(w.news)
+// The methods of a waiter need the waitlist's mutex.
+
+// hasGrant is false for a grant that predates a refresh to which Redis answered
+// "still queued": whatever it gave has been lost since.
+func (w *waiter) hasGrant() bool { return w.grant.Granted && w.grant.Stamp >= w.lastQueued }
+
+func (w *waiter) isFirst() bool { return w.entry != nil && w.entry.Prev() == nil }
+
+func (w *waiter) pollEvery() time.Duration { return min(w.poll, w.placeTTL()/3) }
+
+func (w *waiter) requestRefresh() {
+	w.refreshNow = true
+	w.signal()
+}
+
+func (w *waiter) signal() {
+	select {
+	case w.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (w *waiter) stepIn() {
+	placed := &w.queue.placed
+	for ahead := placed.Back(); ahead != nil; ahead = ahead.Prev() {
+		if ahead.Value.(*waiter).arrival <= w.arrival {
+			w.entry = placed.InsertAfter(w, ahead)
+			return
+		}
+	}
+	w.entry = placed.PushFront(w)
+}
+
+// stepOut takes w out of its local queue. It wakes and returns whoever thereby becomes first.
+func (w *waiter) stepOut() (next *waiter) {
+	if w.entry == nil {
+		return nil
+	}
+	if w.isFirst() && w.entry.Next() != nil {
+		next = w.entry.Next().Value.(*waiter)
+		next.signal()
+	}
+	w.queue.placed.Remove(w.entry)
+	w.entry = nil
+	return next
 }

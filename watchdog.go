@@ -2,61 +2,67 @@ package watchlock
 
 import (
 	"container/heap"
-	"slices"
 	"sync"
 	"time"
 
-	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/vote"
 )
 
 // A watchdog renews all of a Manager's holds from one timer. It never waits for
-// a reply, and has no part in ending a lease on time: each hold's own timer does that.
+// a reply, and has no part in ending a lease on time: the lease's own timer does that.
 type watchdog struct {
-	mu     sync.Mutex // taken after a lease's, never before
-	holds  holdHeap   // every live hold, so that Close finds them
+	mu     sync.Mutex
+	holds  holdHeap // every live hold, so that Close finds them
 	timer  *time.Timer
 	wakeAt time.Time // zero while the timer is not set
 	closed bool
 }
 
-// schedule sets when h is next renewed. It reports false after close.
-func (w *watchdog) schedule(h *hold, due time.Time) bool {
+// renewalTiming is the watchdog's part of a hold.
+type renewalTiming struct {
+	position int           // in the heap, counted from 1, or 0 when not there
+	early    time.Duration // how much sooner than due it may go, to share a batch with others
+	retry    time.Duration // how long a renewal may go without success before another is sent
+}
+
+// confirmed schedules the renewal that follows a success, and at the latest in
+// atMost. It reports false after close.
+func (w *watchdog) confirmed(h *hold, now, sent time.Time, atMost time.Duration) bool {
+	l, age := h.lease.lock, now.Sub(sent)
+	left := l.leaseDuration() - age
+	// A hand-off gives a lease whose renewal is overdue. A short pause spares a brief hold the request.
+	pause := min(max(l.renewEvery()-age, left/32), atMost)
+
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed {
 		return false
 	}
-	if h.position == 0 {
+	if h.timing.position == 0 {
 		w.holds.Push(h)
 	}
-	w.holds[h.position-1].due = due
-	heap.Fix(&w.holds, h.position-1)
-	w.wakeBy(due)
+	h.timing.retry = max(min(l.retryInterval(), (left-pause)/5), l.retryInterval()/16)
+	w.setDue(h, now, pause)
 	return true
 }
 
-func (w *watchdog) forget(h *hold) {
+// reschedule makes a hold due after pause, if it is being renewed at all.
+func (w *watchdog) reschedule(h *hold, pause time.Duration) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if h.position > 0 {
-		heap.Remove(&w.holds, h.position-1)
+	if h.timing.position > 0 && !w.closed {
+		w.setDue(h, time.Now(), pause)
 	}
 }
 
-// close stops renewal for good.
-func (w *watchdog) close() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.closed = true
-	if w.timer != nil {
-		w.timer.Stop()
-	}
-}
-
-func (w *watchdog) live() []dueHold {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return slices.Clone(w.holds)
+// setDue needs w.mu.
+func (w *watchdog) setDue(h *hold, now time.Time, pause time.Duration) {
+	due := now.Add(pause)
+	h.timing.early = min(pause/16, 250*time.Millisecond)
+	w.holds[h.timing.position-1].due = due
+	heap.Fix(&w.holds, h.timing.position-1)
+	w.wakeBy(due)
 }
 
 // wakeBy needs w.mu.
@@ -72,15 +78,44 @@ func (w *watchdog) wakeBy(due time.Time) {
 	}
 }
 
-func (w *watchdog) renewDue() {
-	for h := w.nextDue(); h != nil; h = w.nextDue() {
-		h.renew()
+func (w *watchdog) forget(h *hold) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if h.timing.position > 0 {
+		heap.Remove(&w.holds, h.timing.position-1)
 	}
 }
 
-// nextDue returns a hold to renew, or sets the timer and returns nil. Holds that
-// are nearly due go early, to share a batch. Each is scheduled for a retry,
-// which success then postpones.
+// close stops renewal for good.
+func (w *watchdog) close() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.closed = true
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+}
+
+// leases returns the live leases, each as often as it has keys.
+func (w *watchdog) leases() []*Lease {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	leases := make([]*Lease, len(w.holds))
+	for i, entry := range w.holds {
+		leases[i] = entry.hold.lease
+	}
+	return leases
+}
+
+func (w *watchdog) renewDue() {
+	for h := w.nextDue(); h != nil; h = w.nextDue() {
+		renew(h)
+	}
+}
+
+// nextDue returns a hold to renew, or sets the timer and returns nil. The hold is
+// scheduled for a retry at once, which a success then postpones. So a renewal that
+// is stuck on a dead connection is followed by another just as one that failed is.
 func (w *watchdog) nextDue() *hold {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -89,63 +124,31 @@ func (w *watchdog) nextDue() *hold {
 		return nil
 	}
 	h, due, now := w.holds[0].hold, w.holds[0].due, time.Now()
-	retry := h.lease.lock.renewAgainAfter()
-	if due.Sub(now) > retry/4 {
+	if due.Sub(now) > h.timing.early {
 		w.wakeAt = time.Time{}
 		w.wakeBy(due)
 		return nil
 	}
-	w.holds[0].due = now.Add(retry)
-	heap.Fix(&w.holds, 0)
+	w.setDue(h, now, h.timing.retry)
 	return h
 }
 
-func (h *hold) renew() {
-	lease, l := h.lease, h.lease.lock
-	lease.mu.Lock()
-	defer lease.mu.Unlock()
-	if lease.ended != nil {
-		return
-	}
-	// Even a fixed lease renews its first keys while it waits for the others.
-	if l.fixed && !lease.acquired.IsZero() {
-		l.manager.watchdog.schedule(h, time.Now().Add(maxDuration))
-		return
-	}
-
-	r := newRound(len(h.claims), lingerForAll, h.noteRenewal)
-	for i := range h.claims {
-		c := &h.claims[i]
-		if c.renewal != nil && c.renewal.Queued() {
-			continue // a second would only queue behind the first
-		}
-		c.renewal = &batch.Request{Call: l.extend, Keys: h.key.alone(), Token: lease.token, Done: func(result batch.Result) {
-			if r.votes == nil && result.Err == nil {
-				// The wait in the lane does not count, so a backlog spaces renewals
-				// out rather than using up the leases that they give.
-				r.sent = result.Sent
-			}
-			r.add(readAnswer(l.extend, result))
-		}}
-		l.manager.servers[i].Send(c.renewal)
-	}
-}
-
-func (h *hold) noteRenewal(got answer) {
+// renew sends one renewal, and gives the reply to the lease.
+func renew(h *hold) {
 	lease := h.lease
-	switch got.outcome {
-	case done:
-		_ = h.secure(got.sent) // if the lease has ended, its holder knows
-	case refused:
-		lease.end(errTaken)
-	default:
-		lease.mu.Lock()
-		defer lease.mu.Unlock()
-		if lease.ended == nil && got.sent.After(h.renewed) {
-			h.lastErr = got.err
-			lease.emit(EventRenewalFailed, h.renewed, lease.lock.wrap(got.err))
-		}
+	if !lease.wantsRenewal(h) {
+		return
 	}
+	h.claim.Extend(func(reply claim.Reply) {
+		switch reply.Outcome {
+		case vote.Won:
+			_ = lease.confirm(h, reply.Sent) // if the lease has ended, its holder knows
+		case vote.Lost:
+			lease.end(errTaken)
+		default:
+			lease.renewalFailed(h, reply.Sent, reply.Err)
+		}
+	})
 }
 
 // A holdHeap orders holds by when they are due. It keeps the times itself,
@@ -162,19 +165,19 @@ func (hs holdHeap) Less(i, j int) bool { return hs[i].due.Before(hs[j].due) }
 
 func (hs holdHeap) Swap(i, j int) {
 	hs[i], hs[j] = hs[j], hs[i]
-	hs[i].hold.position, hs[j].hold.position = i+1, j+1
+	hs[i].hold.timing.position, hs[j].hold.timing.position = i+1, j+1
 }
 
 func (hs *holdHeap) Push(x any) {
 	h := x.(*hold)
 	*hs = append(*hs, dueHold{hold: h})
-	h.position = len(*hs)
+	h.timing.position = len(*hs)
 }
 
 func (hs *holdHeap) Pop() any {
 	last := len(*hs) - 1
 	h := (*hs)[last].hold
 	(*hs)[last], *hs = dueHold{}, (*hs)[:last]
-	h.position = 0
+	h.timing.position = 0
 	return h
 }

@@ -18,6 +18,7 @@ const (
 
 // The bounds on sizes.
 const (
+	MaxKeyBytes   = 64 << 10
 	MaxLabelBytes = 256
 	MaxTokenBytes = 1024
 	// MaxSemaphoreSize keeps sums of permits exact in Lua's floating point.

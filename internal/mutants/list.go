@@ -2,16 +2,18 @@ package mutants
 
 // List holds the broken locks that the fault test and the simulator must both catch.
 var List = []Mutant{
-	{"no deadline timer", "hold.go", map[string]string{
-		"h.lease.endIfLapsed(time.Now())": "",
+	{"no deadline timer", "lease.go", map[string]string{
+		"time.AfterFunc(protocol.Never, l.checkDeadline)":     "time.AfterFunc(protocol.Never, func() {})",
+		"if err := l.expiredErr(h, time.Now()); err != nil {": "if err := error(nil); err != nil {",
 	}, Exclusion},
 	{"no token check in extend", "scripts/extend.lua", map[string]string{
-		"redis.pcall('GET', key) == token":  "type(redis.pcall('GET', key)) == 'string'",
-		"if expiry < now then return 0 end": "",
+		"redis.pcall('GET', key) == token":                  "type(redis.pcall('GET', key)) == 'string'",
+		"if not expiry or expiry < now() then return 0 end": "expiry = expiry or 0",
 	}, Exclusion},
 	{"no token check in release", "scripts/release.lua", map[string]string{
-		"owner ~= tokens[i]":         "false",
-		"return lock.owner == token": "return lock.owner ~= nil",
+		"redis.pcall('GET', KEYS[1]) == ARGV[1]": "type(redis.pcall('GET', KEYS[1])) == 'string'",
+		"owner ~= tokens[i]":                     "false",
+		"return lock.owner == token":             "return lock.owner ~= nil",
 	}, Exclusion},
 	{"a permit too many", "scripts/acquire.lua", map[string]string{
 		"lock.used + weight <= size": "lock.used + weight <= size + 1",

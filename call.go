@@ -1,0 +1,161 @@
+package watchlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
+)
+
+// briefOutage is how long a call that does not wait for a holder rides out errors.
+const briefOutage = time.Second
+
+var errRepliedLate = errors.New("the answer from Redis came too late to leave any of the TTL")
+
+// A call is the waiting that one API call does: for replies, between tries and in
+// a queue. Only the calling goroutine uses it, and it must end with stop.
+type call struct {
+	lock *lock
+	ctx  context.Context
+	wait bool // for a holder, and so through an outage of up to one TTL
+
+	notAfter time.Time // if set, no reply is awaited past it
+	partial  *Lease    // set while the loss of its earlier keys should end the wait
+	waiter   *waiter   // set while in a queue
+
+	lastErr    error // of the outage under way, if any
+	mayHaveRun bool  // a request may have taken effect without its reply showing it
+	timer      *time.Timer
+}
+
+func (c *call) stop() {
+	if c.timer != nil {
+		c.lock.manager.timers.put(c.timer)
+	}
+}
+
+// repeat calls send until its request gets an answer, or an outage lasts too
+// long. A success that takes useBy or longer counts as a failure.
+func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (claim.Reply, error) {
+	l, began := c.lock, time.Now()
+	outage, limit := min(l.ttl, briefOutage), l.callTimeout()
+	if c.wait {
+		outage, limit = l.ttl, max(l.ttl, limit)
+	}
+	if !c.notAfter.IsZero() {
+		limit = min(limit, c.notAfter.Sub(began))
+	}
+	pause := backoff.Backoff{Limit: l.retryInterval()}
+	for first, left := true, limit; ; first, left = false, limit-time.Since(began) {
+		in := l.manager.inboxes.get(1)
+		send(in.deliver)
+		reply, err := c.await(in, left)
+		c.mayHaveRun = c.mayHaveRun || reply.MayHaveRun
+		if reply.Outcome == vote.Won && time.Since(reply.Sent) >= useBy {
+			reply = claim.Reply{Outcome: vote.Failed, Err: errRepliedLate}
+		}
+
+		switch {
+		case err != nil:
+			return claim.Reply{}, err
+		case reply.Outcome == vote.Pending:
+			return claim.Reply{}, outageError{withLastFailure(batch.ErrNoAnswer, c.lastErr)}
+		case reply.Outcome != vote.Failed:
+			c.lastErr = nil
+			return reply, nil
+		case reply.Failure == claim.Permanent:
+			return claim.Reply{}, reply.Err
+		case reply.Failure == claim.Lasting:
+			return claim.Reply{}, outageError{reply.Err}
+		case !first && time.Since(began) >= outage:
+			return claim.Reply{}, outageError{fmt.Errorf("failing for %v: %w", time.Since(began).Round(time.Millisecond), reply.Err)}
+		}
+		c.lastErr = reply.Err
+		if granted, err := c.await(nil, pause.Next()); err != nil || granted.Outcome == vote.Won {
+			return granted, err
+		}
+	}
+}
+
+// await is the only place where a call waits. It returns the reply that comes to
+// in, a grant from the queue, or the error that ends the call. The outcome is
+// Pending after limit or, if in is nil, when the waitlist wakes the waiter.
+//
+// When a grant or a reply races a cancellation, either may win here, and both are
+// right. If the grant wins, the caller holds the lock. If the cancellation wins,
+// the attempt rolls back: it releases its token, which passes the lock on.
+func (c *call) await(in *inbox, limit time.Duration) (claim.Reply, error) {
+	m := c.lock.manager
+	if c.timer == nil {
+		c.timer = m.timers.get(limit)
+	} else {
+		c.timer.Reset(limit)
+	}
+	var replies <-chan claim.Reply
+	var wake, lost <-chan struct{}
+	if in != nil {
+		replies = in.replies
+	}
+	if c.waiter != nil {
+		wake = c.waiter.wake
+	}
+	if c.partial != nil {
+		lost = c.partial.Context().Done()
+	}
+	for {
+		timedOut := false
+		select {
+		case reply := <-replies:
+			m.inboxes.put(in)
+			return reply, nil
+		case <-c.ctx.Done():
+			return claim.Reply{}, withLastFailure(contextError(c.ctx), c.lastErr)
+		case <-m.life.Done():
+			return claim.Reply{}, ErrClosed
+		case <-lost:
+			return claim.Reply{}, c.partial.endedBy()
+		case <-c.timer.C:
+			timedOut = true
+		case <-wake:
+		}
+		if c.waiter != nil {
+			if sent, ok := m.waitlist.usableGrant(c.waiter); ok {
+				c.lastErr = nil
+				return claim.Reply{Outcome: vote.Won, Sent: sent}, nil
+			}
+		}
+		if timedOut || replies == nil {
+			return claim.Reply{}, nil
+		}
+	}
+}
+
+func (c *call) sleep(d time.Duration) error {
+	_, err := c.await(nil, d)
+	return err
+}
+
+// claimOn returns a claim for a token or marker that no lease of this call's has.
+func (c *call) claimOn(keys protocol.Keys, token string) *claim.Claim {
+	return new(claim.Claim).Init(c.lock.manager.servers, c.lock.terms, keys, token)
+}
+
+// mark puts marker in the place of holder for at least ttl, and reports false if
+// holder is not there. The key is never free in between.
+func (c *call) mark(keys protocol.Keys, holder, marker string, ttl time.Duration) (bool, error) {
+	useBy := c.lock.leaseDuration()
+	if ttl == protocol.KeepExpiry {
+		useBy = protocol.Never // nothing counts on the time that this gives
+	}
+	marked := c.claimOn(keys.Alone(), marker)
+	reply, err := c.repeat(useBy, func(done func(claim.Reply)) {
+		marked.Acquire(claim.Acquire{Acquire: protocol.Acquire{TTL: ttl, From: holder}}, done)
+	})
+	return reply.Outcome == vote.Won, err
+}

@@ -1,0 +1,138 @@
+package claim
+
+import (
+	"context"
+	"time"
+
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/internal/limits"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
+)
+
+// closingRetries is how long after its start a clean-up that keeps failing may delay Close.
+const closingRetries = time.Second
+
+// A cleanup sends a release to one server until the token is surely gone from it,
+// or would have lapsed anyway. It has no goroutine of its own: it passes from one
+// to the next, and only one uses it at a time.
+//
+// A release that succeeds is not always the end. An acquire of the same token
+// may be behind it on another connection, and would take the key for nobody. So
+// the release is sent again when such an acquire has been answered. If it is never
+// answered it can land at any time, and the release is repeated for one TTL.
+type cleanup struct {
+	claim     *Claim
+	server    int
+	keepUntil time.Time // the end of the minimum hold, if any
+	restore   string    // the marker to put in the token's place, if any
+	ballot    ballot    // takes the first conclusive reply; zero once it has it
+
+	began      time.Time
+	cleanSince time.Time // the first success since the last failure
+	pause      backoff.Backoff
+	mayHaveRun bool // an earlier release may have taken effect
+
+	// These describe the moment at which the last release left.
+	acquireInFlight, lateAcquire, closing bool
+}
+
+func (c *cleanup) start() {
+	c.claim.servers.tasks[c.server].Add()
+	c.began, c.pause.Limit = time.Now(), time.Second
+	c.send()
+}
+
+func (c *cleanup) send() {
+	claim, terms := c.claim, c.claim.terms
+	c.acquireInFlight, c.lateAcquire = claim.acquiresAt(c.server)
+	request := &batch.Request{Call: terms.release, Keys: claim.keys.WithoutFence(), Token: claim.token, Done: c.receive}
+	if c.restore != "" {
+		request.Call = terms.acquireCall(protocol.Acquire{TTL: protocol.KeepExpiry, From: claim.token})
+		request.Replicas, request.Keys, request.Token = 0, claim.keys.Alone(), c.restore
+	} else if !c.keepUntil.IsZero() {
+		request.Call = terms.releaseCall(protocol.Release{Keep: time.Until(c.keepUntil)})
+	}
+	claim.servers.Senders[c.server].Send(request)
+}
+
+func (c *cleanup) receive(result batch.Result) {
+	parse := protocol.ParseRelease
+	if c.restore != "" {
+		parse = protocol.ParseAcquire
+	}
+	reply := readReply(c.claim.terms.release, result, parse)
+	// While its slot migrates, a release may have to run without the queue. If the
+	// token did not hold the key, it may then still have a place there.
+	unfinished := reply.Outcome == vote.Failed || reply.Outcome == vote.Lost && result.Partial
+
+	c.mayHaveRun = c.mayHaveRun || reply.MayHaveRun
+	switch {
+	case reply.Outcome == vote.Lost && c.mayHaveRun:
+		reply.Outcome = vote.Won // the earlier release is the likely reason why the token is gone
+	case reply.Outcome == vote.Failed:
+		c.cleanSince = time.Time{}
+		c.claim.noteReleaseFailure(reply.Err)
+	}
+
+	pause, again := c.nextTry(reply, unfinished)
+	if reply.Outcome != vote.Failed || !again {
+		c.report(reply)
+	}
+	if again {
+		c.sendAfter(pause)
+	} else {
+		c.claim.servers.tasks[c.server].Done()
+	}
+}
+
+func (c *cleanup) nextTry(reply Reply, unfinished bool) (pause time.Duration, again bool) {
+	terms, elapsed := c.claim.terms, time.Since(c.began)
+	switch {
+	case reply.Failure == Permanent:
+		return 0, false
+	case unfinished && c.closing:
+		return c.pause.Next(), elapsed < closingRetries
+	case unfinished:
+		return c.pause.Next(), elapsed < max(terms.lifetime, limits.CallTimeout(terms.ttl))
+	case c.acquireInFlight:
+		return terms.timeout, elapsed < max(terms.lifetime, limits.CallTimeout(terms.ttl))
+	case !c.lateAcquire || c.closing:
+		return 0, false
+	}
+	// A late acquire most likely lands just as the server is heard from again. The
+	// pauses double from then on, so that a stall is followed by few requests.
+	least := min(time.Second, terms.ttl/4)
+	if c.cleanSince.IsZero() {
+		c.cleanSince = time.Now()
+		return least, true
+	}
+	pause = min(max(time.Since(c.cleanSince), least), terms.ttl-elapsed)
+	return pause, pause > 0
+}
+
+// sendAfter pauses, but not past Close, nor past the end of an acquire that was in flight.
+func (c *cleanup) sendAfter(pause time.Duration) {
+	closing := c.claim.servers.closing
+	parent := closing
+	if c.closing {
+		parent = context.Background()
+	}
+	paused, wake := context.WithTimeout(parent, pause)
+	if c.acquireInFlight {
+		c.claim.afterAcquires(c.server, wake)
+	}
+	context.AfterFunc(paused, func() {
+		wake()
+		c.closing = closing.Err() != nil
+		c.send()
+	})
+}
+
+func (c *cleanup) report(reply Reply) {
+	if b := c.ballot; b.decide != nil {
+		c.ballot = ballot{}
+		b.add(reply)
+	}
+}

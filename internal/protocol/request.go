@@ -1,0 +1,106 @@
+package protocol
+
+import (
+	"strconv"
+	"time"
+)
+
+// KeepExpiry is the TTL for a takeover that is to leave the expiry as it is,
+// since a takeover never shortens a hold.
+const KeepExpiry = time.Millisecond
+
+// FrontArrivals is the number of arrivals that come before all that Redis gives out.
+const FrontArrivals = 1 << 40
+
+// Acquire is the arguments of acquire.lua that follow the token.
+type Acquire struct {
+	TTL     time.Duration
+	Share   Share
+	From    string      // succeed only by taking over from this holder
+	Floor   int64       // the least fence
+	Explain bool        // if refused, name the holder
+	Wait    *QueueEntry // if refused, join the queue or stay in it
+}
+
+// A Share is the part of a lock that is asked for. The zero Share is all of it.
+type Share struct {
+	Weight int // permits; 1 for a reader
+	Size   int // the permits in all, or 0 for any number of readers
+}
+
+// Exclusive reports whether s leaves room for nobody else, as a mutex's does.
+func (s Share) Exclusive() bool { return s == Share{} }
+
+// A QueueEntry is a waiter's place in a queue.
+type QueueEntry struct {
+	Channel string // where its messages go
+	Echo    Echo   // what they carry; it also says how long the place lasts
+	// Window is how often the waiter promises to ask, and how long a hand-off to
+	// it lasts. It has no effect unless it is shorter than the place.
+	Window  time.Duration
+	Quiet   bool  // the promise holds only once the waiter is first in the queue
+	Arrival int64 // the number to take if it has no place; 0 for the back
+}
+
+// Args returns the arguments as the script takes them.
+func (a Acquire) Args() []string {
+	args := []string{milliseconds(a.TTL)}
+	if !a.Share.Exclusive() {
+		args = append(args, "size", strconv.Itoa(a.Share.Size), "weight", strconv.Itoa(a.Share.Weight))
+	}
+	if a.From != "" {
+		args = append(args, "from", a.From)
+	}
+	if a.Floor > 0 {
+		args = append(args, "floor", strconv.FormatInt(a.Floor, 10))
+	}
+	if a.Explain {
+		args = append(args, "explain", "1")
+	}
+	if a.Wait != nil {
+		args = a.Wait.appendArgs(args)
+	}
+	return args
+}
+
+func (e *QueueEntry) appendArgs(args []string) []string {
+	args = append(args, "wait", milliseconds(e.Echo.PlaceTTL), "channel", e.Channel, "note", e.Echo.String())
+	if e.Window < e.Echo.PlaceTTL {
+		args = append(args, "window", milliseconds(e.Window))
+		if e.Quiet {
+			args = append(args, "quiet", "1")
+		}
+	}
+	if e.Arrival > 0 {
+		args = append(args, "arrival", strconv.FormatInt(e.Arrival, 10))
+	}
+	return args
+}
+
+// Extend is the arguments of extend.lua that follow the token.
+type Extend struct{ TTL time.Duration }
+
+// Args returns the arguments as the script takes them.
+func (e Extend) Args() []string { return []string{milliseconds(e.TTL)} }
+
+// Release is the arguments of release.lua that follow the token.
+type Release struct {
+	Keep  time.Duration // if positive, leave the lock cooling for so long
+	Check bool          // give up nothing, but reply as a release would
+}
+
+// Args returns the arguments as the script takes them.
+func (r Release) Args() (args []string) {
+	if r.Keep > 0 {
+		args = append(args, "keep", milliseconds(r.Keep))
+	}
+	if r.Check {
+		args = append(args, "check", "1")
+	}
+	return args
+}
+
+// milliseconds rounds up, so that Redis never keeps a key for less than we count on.
+func milliseconds(d time.Duration) string {
+	return strconv.FormatInt(int64((d+time.Millisecond-1)/time.Millisecond), 10)
+}

@@ -1,0 +1,130 @@
+package protocol
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// FirstPage asks inspect.lua for the start of a lock's description.
+const FirstPage = "first"
+
+// A Snapshot is one page of inspect.lua's description of a key.
+type Snapshot struct {
+	Layout  Layout
+	Size    int           // a semaphore's permits
+	TTL     time.Duration // negative if the key never expires
+	Holders []Entry
+	Waiters []Entry // in order of arrival
+	Next    string  // the page that follows, or ""
+}
+
+// A Layout says how a key is stored.
+type Layout int
+
+// The layouts.
+const (
+	Absent Layout = iota
+	String        // a mutex of ours, or of another library; or somebody's data
+	Shared        // readers, or a semaphore
+	Other         // somebody's data
+)
+
+// An Entry is a holder or a waiter.
+type Entry struct {
+	Stored string // a token, with its markers if it has any
+	Weight int
+	TTL    time.Duration
+}
+
+// The members of a shared lock that are not holders.
+const (
+	sizeMember   = reserved + "size"
+	weightPrefix = reserved + "weight:"
+)
+
+// ParseInspect reads a page from inspect.lua, as go-redis decodes it.
+func ParseInspect(reply any) (Snapshot, error) {
+	list, _ := reply.([]any)
+	if len(list) != 6 {
+		return Snapshot{}, badReply("inspect", reply)
+	}
+	keyType, isType := list[0].(string)
+	ttl, isTTL := list[1].(int64)
+	now, isNow := list[2].(int64)
+	content, isContent := texts(list[3])
+	places, isPlaces := texts(list[4])
+	next, isNext := list[5].(string)
+	valid := isType && isTTL && isNow && isContent && isPlaces && isNext
+
+	s := Snapshot{Layout: Other, TTL: duration(ttl), Next: next}
+	switch {
+	case keyType == "none":
+		s.Layout, s.TTL = Absent, 0
+	case len(content) == 0:
+	case keyType == "string" && len(content) == 1:
+		s.Layout, s.Holders = String, []Entry{{Stored: content[0], Weight: 1, TTL: s.TTL}}
+	default:
+		s.Layout = Shared
+		valid = valid && keyType == "zset" && s.readShares(content, now)
+	}
+	if !valid {
+		return Snapshot{}, badReply("inspect", reply)
+	}
+	for _, place := range places {
+		if waiter, present := readPlace(place, now); present {
+			s.Waiters = append(s.Waiters, waiter)
+		}
+	}
+	return s, nil
+}
+
+// readShares reads members and scores, among which a holder's weight comes before the holder.
+func (s *Snapshot) readShares(content []string, now int64) bool {
+	weights := map[string]int{}
+	for ; len(content) >= 2; content = content[2:] {
+		member := content[0]
+		score, err := strconv.ParseFloat(content[1], 64)
+		if err != nil {
+			return false
+		}
+		switch token, isWeight := strings.CutPrefix(member, weightPrefix); {
+		case member == sizeMember:
+			s.Size = int(-score)
+		case isWeight:
+			weights[token] = int(-score)
+		case int64(score) >= now:
+			s.Holders = append(s.Holders, Entry{Stored: member, Weight: max(weights[member], 1), TTL: duration(int64(score) - now)})
+		}
+	}
+	return len(content) == 0
+}
+
+// placePattern is "expiry size weight channel note token". A note may end in a
+// window, after whose due time a waiter that is not quiet counts as absent.
+var placePattern = regexp.MustCompile(`^(\d+) -?\d+ (\d+) \S+ \S*?(?:,due=(\d+),quiet=0)? `)
+
+// readPlace reports false for a waiter that has lapsed, and for what is no place at all.
+func readPlace(place string, now int64) (waiter Entry, present bool) {
+	match := placePattern.FindStringSubmatch(place)
+	if match == nil {
+		return Entry{}, false
+	}
+	expiry, _ := strconv.ParseInt(match[1], 10, 64)
+	weight, _ := strconv.Atoi(match[2])
+	due, err := strconv.ParseInt(match[3], 10, 64)
+	if err != nil {
+		due = expiry
+	}
+	return Entry{Stored: place[len(match[0]):], Weight: weight, TTL: duration(expiry - now)}, due > now
+}
+
+func texts(reply any) ([]string, bool) {
+	list, ok := reply.([]any)
+	result := make([]string, len(list))
+	for i := 0; ok && i < len(list); i++ {
+		result[i], ok = list[i].(string)
+	}
+	return result, ok
+}

@@ -1,0 +1,70 @@
+package protocol
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/google/uuid"
+
+	"github.com/watchlock/watchlock/internal/limits"
+)
+
+// reserved begins every name that the library makes up, and so no token.
+const reserved = "watchlock:"
+
+const labelSeparator = "@"
+
+// NewToken returns a token that has never been used: a UUIDv7, "@" and the label.
+func NewToken(label string) (string, error) {
+	id, err := uuid.NewV7()
+	if err != nil {
+		return "", fmt.Errorf("making a token: %w", err)
+	}
+	return id.String() + labelSeparator + label, nil
+}
+
+// ParseToken reads a token from NewToken. It reports false for any other text.
+func ParseToken(token string) (made time.Time, label string, ok bool) {
+	text, label, found := strings.Cut(token, labelSeparator)
+	id, err := uuid.Parse(text)
+	if !found || err != nil || id.Version() != 7 || id.String() != text {
+		return time.Time{}, "", false
+	}
+	return time.Unix(id.Time().UnixTime()), label, true
+}
+
+// CheckToken reports why a user's own text cannot be a token, if it cannot.
+func CheckToken(token string) error {
+	switch {
+	case token == "" || len(token) > limits.MaxTokenBytes:
+		return fmt.Errorf("a token must have 1 to %d bytes, not %d", limits.MaxTokenBytes, len(token))
+	case strings.HasPrefix(token, reserved):
+		return fmt.Errorf("a token must not begin with %q", reserved)
+	}
+	return nil
+}
+
+// A Marker is put before a token to keep its lock taken, while no renewal matches.
+type Marker string
+
+// The markers. release.lua knows the first two. Revoked can stand before another.
+const (
+	Revoked  Marker = reserved + "revoked:"
+	Cooling  Marker = reserved + "cooling:"
+	Detached Marker = reserved + "detached:"
+)
+
+// Mark returns what is stored in place of token.
+func (m Marker) Mark(token string) string { return string(m) + token }
+
+// Unmark returns stored without the marker, and reports whether it was there.
+func (m Marker) Unmark(stored string) (string, bool) { return strings.CutPrefix(stored, string(m)) }
+
+// Unmarked returns the token in a stored value, whatever its markers.
+func Unmarked(stored string) string {
+	for _, marker := range [...]Marker{Revoked, Cooling, Detached} {
+		stored, _ = marker.Unmark(stored)
+	}
+	return stored
+}

@@ -1,0 +1,116 @@
+package watchlock
+
+import (
+	"time"
+
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
+)
+
+// A taker is one way of getting a key: by trying once, by waiting, from a quorum,
+// or with a ticket.
+type taker interface {
+	// take returns the reply that won h's key for the attempt's lease, or an error.
+	take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error)
+	// undo gives back what take may have got, as [claim.Claim.Abandon] does.
+	undo(c *claim.Claim, done func(claim.Reply)) bool
+	// retry follows a try that failed and was rolled back, surely so if undone is
+	// set. It returns the pause before the next try, or the error to end with.
+	retry(a *attempt, failure error, undone bool) (time.Duration, error)
+}
+
+// releasing is the undo of the takers that have nothing to put back.
+type releasing struct{}
+
+func (releasing) undo(c *claim.Claim, done func(claim.Reply)) bool { return c.Abandon("", done) }
+
+// A tryTaker takes a key on one server if nobody holds it or waits for it.
+type tryTaker struct{ releasing }
+
+func (tryTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want})
+	// A script clears away only so many dead holders and waiters at a time. If
+	// there may be more, the refusal is not yet the truth.
+	for err == nil && reply.Outcome != vote.Won {
+		if reply.RetryIn > 0 || time.Since(a.began) >= briefOutage {
+			return reply, ErrLocked
+		}
+		if err = a.sleep(time.Millisecond); err == nil {
+			reply, err = a.request(h, claim.Acquire{Acquire: want})
+		}
+	}
+	return reply, err
+}
+
+func (tryTaker) retry(_ *attempt, failure error, _ bool) (time.Duration, error) { return 0, failure }
+
+// A waitTaker waits for a key on one server, in the key's queue or by polling.
+type waitTaker struct{ releasing }
+
+func (t waitTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+	// The first request does not queue, so it is the same for every lock and
+	// shares a script call with the others. It also leaves nothing to clean up.
+	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want})
+	if err != nil || reply.Outcome == vote.Won {
+		return reply, err
+	}
+	a.announceWait()
+	if a.lock.unqueued && !a.nested {
+		return t.poll(a, h, want, reply)
+	}
+	if reply, err = t.queue(a, h, want); err == nil {
+		h.claim.Adopt() // a message may be all that said so
+	}
+	return reply, err
+}
+
+// queue keeps a place in the queue until a reply or a message says that the key is ours.
+func (waitTaker) queue(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+	list := a.lock.manager.waitlist
+	w := list.join(h.claim.Keys().Lock(), a.lock.settings, a.nested)
+	a.waiter = w
+	defer func() {
+		a.waiter = nil
+		list.leave(w, want.Share.Exclusive())
+	}()
+	for {
+		for pause := list.untilRefresh(w); pause > 0; pause = list.untilRefresh(w) {
+			if granted, err := a.await(nil, pause); err != nil || granted.Outcome == vote.Won {
+				return granted, err
+			}
+		}
+		reply, err := a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
+			want.Wait = list.refreshing(w)
+			h.claim.Acquire(claim.Acquire{Acquire: want}, done)
+		})
+		if err != nil || reply.Outcome == vote.Won {
+			return reply, err
+		}
+		list.queued(w, reply.Reply)
+	}
+}
+
+func (waitTaker) poll(a *attempt, h *hold, want protocol.Acquire, reply claim.Reply) (_ claim.Reply, err error) {
+	for err == nil && reply.Outcome != vote.Won {
+		if err = a.sleep(min(a.lock.pollPause(), afterLapse(reply.RetryIn))); err == nil {
+			reply, err = a.request(h, claim.Acquire{Acquire: want})
+		}
+	}
+	return reply, err
+}
+
+func (waitTaker) retry(_ *attempt, failure error, _ bool) (time.Duration, error) {
+	if !busy(failure) {
+		return 0, failure
+	}
+	return briefPause(), nil
+}
+
+// briefPause keeps apart two calls that have just got in each other's way.
+func briefPause() time.Duration { return 2*time.Millisecond + backoff.Random(8*time.Millisecond) }
+
+// afterLapse returns how long to wait for something that Redis says will lapse in
+// d. Redis counts whole milliseconds, and a key lives through its last one.
+func afterLapse(d time.Duration) time.Duration { return d + time.Millisecond }

@@ -1,0 +1,81 @@
+package watchlock
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/claim"
+	"github.com/watchlock/watchlock/internal/protocol"
+	"github.com/watchlock/watchlock/internal/vote"
+)
+
+const firstTieWait = 20 * time.Millisecond
+
+var errSplit = fmt.Errorf("%w: other tokens keep some of the servers, so that nobody has a majority", ErrLocked)
+
+// A quorumTaker takes a key on a majority of independent servers. There is no
+// queue, so a waiter polls.
+//
+// Contenders can split the servers between them, and then nobody holds the lock.
+// All of them see the same tokens, so they can agree on who goes on: the one with
+// the least token keeps its servers and asks again, and the others give theirs back.
+type quorumTaker struct {
+	releasing
+	last       claim.Reply // of the latest request
+	took       time.Duration
+	tieWait    time.Duration // grows with each split, in case a slow server would settle it
+	splitSince time.Time     // zero unless the latest request ended in a split
+	pause      backoff.Backoff
+}
+
+func (t *quorumTaker) take(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
+	want.Explain = true
+	for request := a.firstRequest; ; request = a.request {
+		t.tieWait = max(t.tieWait, firstTieWait)
+		t.last, err = request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: t.tieWait}})
+		switch {
+		case err != nil || t.last.Outcome == vote.Won:
+			return t.last, err
+		case t.last.Outcome == vote.Lost:
+			t.tieWait, t.splitSince = 0, time.Time{}
+			return t.last, ErrLocked
+		case t.splitSince.IsZero():
+			t.splitSince = t.last.Sent
+			if !a.wait && a.notAfter.IsZero() {
+				a.notAfter = a.began.Add(time.Duration(len(a.lease.holds)) * a.lock.callTimeout())
+			}
+		}
+		t.took, t.tieWait = time.Since(t.last.Sent), min(4*t.tieWait, a.lock.longTieWait())
+		if t.patienceLeft(a) <= 0 || slices.Min(t.last.Rivals) < a.lease.token {
+			return t.last, errSplit
+		}
+		if err := a.sleep(briefPause()); err != nil {
+			return t.last, err
+		}
+	}
+}
+
+// patienceLeft returns how much longer a split may be put down to contenders. One
+// that lasts is the doing of keys that dead clients left, or of a holder with a server down.
+func (t *quorumTaker) patienceLeft(a *attempt) time.Duration {
+	return a.lock.callTimeout()/2 - time.Since(t.splitSince)
+}
+
+func (t *quorumTaker) retry(a *attempt, failure error, _ bool) (time.Duration, error) {
+	if errors.Is(failure, errSplit) && t.patienceLeft(a) > 0 {
+		// Stay away for as long as it takes the winner to ask again.
+		return min(2*t.took+backoff.Random(2*t.took+firstTieWait), t.patienceLeft(a)), nil
+	}
+	if !a.wait || !busy(failure) {
+		return 0, failure
+	}
+	t.splitSince, t.pause.Limit = time.Time{}, a.lock.poll
+	pause := t.pause.Next()
+	if a.lock.unqueued {
+		pause = a.lock.pollPause()
+	}
+	return min(pause, afterLapse(t.last.RetryIn)), nil
+}
