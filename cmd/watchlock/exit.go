@@ -18,7 +18,6 @@ const (
 	exitLost        = 75
 	exitCannotRun   = 126
 	exitNotFound    = 127
-	exitSignalBase  = 128
 )
 
 var errEmptyKey = errors.New("the KEY is empty")

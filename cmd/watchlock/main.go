@@ -11,9 +11,12 @@ import (
 
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/spf13/cobra"
+
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/supervise"
 )
 
 func main() {
+	supervise.Init()
 	logging.Disable() // go-redis logs text from URLs and servers unfiltered
 	cmd, err := newRootCommand().ExecuteC()
 	os.Exit(report(cmd, err))

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
-	"os/signal"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/supervise"
 )
 
 func newRunCommand(urls *[]string) *cobra.Command {
@@ -24,9 +24,9 @@ func newRunCommand(urls *[]string) *cobra.Command {
 		Short: "Run a command while holding a lock",
 		Long: `Run a command while holding a lock: flock(1) for a fleet.
 
-The lock is renewed until the command ends. If it is lost, the command's process
-group gets SIGTERM, and then SIGKILL before the key can expire. The command finds
-WATCHLOCK_KEY, WATCHLOCK_TOKEN and WATCHLOCK_FENCE in its environment.
+The lock is renewed until the command and its foreground processes have ended. If
+it is lost, they get SIGTERM, and then SIGKILL before the key can expire. They find
+WATCHLOCK_KEY, WATCHLOCK_TOKEN and WATCHLOCK_FENCE in their environment.
 Durations are seconds, as in 2.5, or have units, as in 1m30s.
 
 The exit status is the command's, or:
@@ -37,16 +37,16 @@ The exit status is the command's, or:
   watchlock run -n -E 0 --min-hold 1m cron:report -- ./report`,
 		Args: j.parse,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			var c child
-			defer c.passOnInterrupt() // last, since it may end this process
-			return withDeployment(*urls, func(d *deployment) error { return j.run(cmd.Context(), d, &c) })
+			supervisor := supervise.New(say)
+			defer supervisor.Close() // last, since it may end this process
+			return withDeployment(*urls, func(d *deployment) error { return j.run(cmd.Context(), d, supervisor) })
 		},
 	}
 	j.declareFlags(cmd.Flags())
 	return cmd
 }
 
-func (j *job) run(ctx context.Context, d *deployment, c *child) error {
+func (j *job) run(ctx context.Context, d *deployment, supervisor *supervise.Supervisor) error {
 	if d.isQuorum() && (j.shared || j.limit > 0) {
 		return errors.New("--shared and --limit do not work on a quorum")
 	}
@@ -55,34 +55,31 @@ func (j *job) run(ctx context.Context, d *deployment, c *child) error {
 		return cannotRun(err)
 	}
 
-	signals := make(chan os.Signal, 16)
-	for _, sig := range forwardedSignals {
-		if !signal.Ignored(sig) { // as under nohup, which the child must inherit
-			signal.Notify(signals, sig)
-		}
-	}
-	lease, sig, err := j.acquireUnlessSignalled(ctx, d, signals)
+	lease, sig, err := j.acquireUnlessSignalled(ctx, d, supervisor.Signals())
 	if sig != nil {
-		return exitError{status: c.cancel(sig)}
+		return exitError{status: supervisor.Cancel(sig)}
 	}
 	if err != nil {
 		return err
 	}
 
-	status, err := c.run(&exec.Cmd{
-		Path: path, Args: j.command, Env: environment(lease),
-		Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
-	}, lease, j.grace.Duration, signals)
-	switch released := lease.Release(ctx); {
+	var released error
+	command := supervise.Command{Path: path, Args: j.command, Env: environment(lease), Grace: j.grace.Duration}
+	result, err := supervisor.Run(command, lease, func() (lost bool) {
+		released = lease.Release(ctx)
+		return errors.Is(released, watchlock.ErrLost)
+	})
+	switch {
 	case err != nil:
 		return cannotRun(err)
 	case errors.Is(released, watchlock.ErrLost):
-		c.stop(lease, j.grace.Duration) // what it left running, if the loss is news
 		return exitError{exitLost, released}
+	case result.Overdue:
+		return exitError{exitLost, fmt.Errorf("%w: no renewal came in time to let the command go on", watchlock.ErrLost)}
 	case released != nil:
-		return exitError{status, fmt.Errorf("%w; the lock frees within its TTL", released)}
+		return exitError{result.Status, fmt.Errorf("%w; the lock frees within its TTL", released)}
 	}
-	return exitError{status: status}
+	return exitError{status: result.Status}
 }
 
 func cannotRun(err error) error {
@@ -93,11 +90,13 @@ func cannotRun(err error) error {
 }
 
 func environment(lease *watchlock.Lease) []string {
-	const fence = "WATCHLOCK_FENCE="
-	// On a quorum there is no fence, and that of an outer run must not pass for one.
-	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, fence) })
+	// An outer run's values must go, even its fence where a quorum gives none.
+	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return name == "WATCHLOCK_KEY" || name == "WATCHLOCK_TOKEN" || name == "WATCHLOCK_FENCE"
+	})
 	if lease.Fence() != 0 {
-		env = append(env, fence+strconv.FormatInt(lease.Fence(), 10))
+		env = append(env, "WATCHLOCK_FENCE="+strconv.FormatInt(lease.Fence(), 10))
 	}
 	return append(env, "WATCHLOCK_KEY="+lease.Key(), "WATCHLOCK_TOKEN="+lease.Token())
 }

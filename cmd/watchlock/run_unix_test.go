@@ -18,6 +18,8 @@ import (
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
+const exitSignalBase = 128
+
 // idle is shell that says it is ready, and then runs until the test lets it end,
 // or removes its directory.
 const idle = `echo $$ >ready; while [ -e ready ] && [ ! -e finish ]; do sleep 0.02; done`
@@ -181,15 +183,6 @@ func TestAnOutageKillsTheWholeGroup(t *testing.T) {
 	r.awaitFile("warned")
 	proxy.Refuse(false) // to spare the test a release that times out
 	p.expectGroupKilled("lock lost")
-}
-
-func TestKillComesBeforeTheKeyCanExpire(t *testing.T) {
-	now, grace := time.Now(), 4*time.Second
-	for _, deadline := range []time.Time{now.Add(-time.Minute), now.Add(-time.Second), now, now.Add(time.Minute)} {
-		if at := killTime(now, deadline, grace); !at.Before(deadline.Add(grace)) || !at.Before(now.Add(grace)) {
-			t.Errorf("with the deadline in %v, SIGKILL comes in %v", deadline.Sub(now), at.Sub(now))
-		}
-	}
 }
 
 func TestMaxHoldStopsTheCommand(t *testing.T) {

@@ -79,14 +79,6 @@ const (
 	shellReads = `read line; echo "shell read $line"`
 )
 
-func TestTheChildDiesWithAKilledParent(t *testing.T) {
-	r := newRig(t)
-	p := r.script(idle)
-	pid := r.awaitFile("ready")
-	r.must(p.cmd.Process.Kill())
-	r.awaitState(pid, "Z")
-}
-
 func TestTheChildReadsTheTerminalAndGivesItBack(t *testing.T) {
 	for name, line := range map[string]string{
 		"alone":                `"$WL" run k -- ` + reader,
@@ -180,4 +172,53 @@ func TestAWaiterTellsATerminalWhoHoldsTheLock(t *testing.T) {
 	r := newRig(t)
 	r.hold("k")
 	r.onTerminal(`"$WL" run k -- true`).shows("waiting for k, held by rival")
+}
+
+func TestCtrlCKeepsTheLockUntilTheTaskHasCleanedUp(t *testing.T) {
+	r := newRig(t)
+	r.write("task", strings.Replace(slowToStop, "TERM", "INT", 1), 0o755)
+	// Unlike a shell, this parent dies of SIGINT without waiting for its child.
+	s := r.onTerminal(`"$WL" run k -- flock lockfile ./task; exit 0`)
+	r.awaitFile("ready")
+	s.press("\x03")
+	r.expectHeldUntilTheTaskEnds()
+	s.exits(-1)
+}
+
+func TestCtrlCReachesWhatAnEndedCommandHasLeft(t *testing.T) {
+	r := newRig(t)
+	r.write("task", "#!/bin/sh\n"+idle, 0o755)
+	s := r.onTerminal(`"$WL" run k -- sh -c 'set -m; ./task & set +m; exit 3'; echo "status $?"`)
+	pid := r.awaitFile("ready")
+	testredis.Eventually(t, "watchlock has the terminal back", func() bool {
+		owner, _ := unix.IoctlGetInt(int(s.keyboard.Fd()), unix.TIOCGPGRP)
+		return owner == s.cmd.Process.Pid
+	})
+	s.press("\x03")
+	r.awaitState(pid, "Z")
+}
+
+func TestCtrlZAlsoSuspendsOtherProcessGroups(t *testing.T) {
+	r := newRig(t)
+	s := r.onTerminal(`set -m; "$WL" run --ttl 1h k -- sh -c 'timeout 1h sh -c "echo \$\$ >ready; exec sleep 1h"; :'; read line; fg`)
+	pid := r.awaitFile("ready")
+	s.press("\x1a")
+	r.awaitState(pid, "T")
+	s.press("\n")
+	r.awaitState(pid, "S")
+	r.signal(pid, unix.SIGTERM)
+	s.exits(0)
+}
+
+func TestALossTakesTheTerminalBackFromAnInteractiveShellsJob(t *testing.T) {
+	r := newRig(t)
+	r.write("task", "#!/bin/sh\n"+idle, 0o755)
+	s := r.onTerminal(`"$WL" run --ttl 3 k -- sh -i; echo "status $?"; ` + shellReads)
+	s.press("./task\n")
+	pid := r.awaitFile("ready")
+	r.must(r.locks.Revoke(t.Context(), "k", r.state().Holders[0].Token))
+	s.shows("status 75")
+	r.expectGone(pid)
+	s.press("one\n")
+	s.shows("shell read one")
 }

@@ -1,9 +1,11 @@
 //go:build unix
 
-package main
+package supervise
 
 import (
+	"errors"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
@@ -15,9 +17,12 @@ type terminal struct {
 	modes *term.State
 }
 
-// openTerminal returns nil if there is none. It stays open until the exit.
+// openTTY opens the terminal once. It stays open until the exit.
+var openTTY = sync.OnceValues(func() (int, error) { return unix.Open("/dev/tty", unix.O_RDWR|unix.O_CLOEXEC, 0) })
+
+// openTerminal returns nil if there is none.
 func openTerminal() *terminal {
-	fd, err := unix.Open("/dev/tty", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := openTTY()
 	if err != nil {
 		return nil
 	}
@@ -34,12 +39,20 @@ func interactive() bool {
 	return term.IsTerminal(int(os.Stdin.Fd())) && term.IsTerminal(int(os.Stdout.Fd()))
 }
 
-func (t *terminal) ownedBy(group int) bool {
+// owner returns the process group in the foreground, or 0 if that is unknown.
+func (t *terminal) owner() int {
 	if t == nil {
-		return false
+		return 0
 	}
-	owner, err := unix.IoctlGetInt(t.fd, unix.TIOCGPGRP)
-	return err == nil && owner == group && group != 0
+	owner, _ := unix.IoctlGetInt(t.fd, unix.TIOCGPGRP) // 0 after a hang-up
+	return owner
+}
+
+func (t *terminal) ownedBy(group int) bool { return group != 0 && t.owner() == group }
+
+func (t *terminal) abandoned() bool {
+	owner := t.owner()
+	return owner > 1 && errors.Is(unix.Kill(-owner, 0), unix.ESRCH)
 }
 
 func (t *terminal) inForeground() bool { return t.ownedBy(unix.Getpgrp()) }

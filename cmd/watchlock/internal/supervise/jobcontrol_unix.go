@@ -1,6 +1,6 @@
 //go:build unix
 
-package main
+package supervise
 
 import (
 	"os"
@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/watchlock/watchlock"
 )
 
 // The shell knows only this process's group, and the child has another. This
@@ -23,30 +21,45 @@ func (c *child) watchJobControl() {
 }
 
 func (c *child) endJobControl() {
-	if c.hadTerminal = c.terminal.ownedBy(c.pid); c.hadTerminal {
-		c.giveTerminal(unix.Getpgrp())
-		if c.killedBy != 0 {
-			c.terminal.restoreModes()
-		}
+	if c.terminal.ownedBy(c.group) {
+		c.takeTerminalBack()
 	}
+	c.reclaimAbandonedTerminal()
 	signal.Stop(c.events)
+	c.events = nil
 	signal.Ignore(unix.SIGTTOU) // or a last message from the background would retry for ever
 }
 
-func (c *child) onJobSignal(sig os.Signal, lease *watchlock.Lease) {
+// reclaimAbandonedTerminal takes the terminal from a group that has no process
+// left, where Ctrl-C would reach nobody. That may be a job of the command's own.
+func (c *child) reclaimAbandonedTerminal() {
+	if c.lent && c.terminal.abandoned() {
+		c.takeTerminalBack()
+	}
+}
+
+func (c *child) takeTerminalBack() {
+	c.hadTerminal = true
+	c.giveTerminal(unix.Getpgrp())
+	if c.killedBy != 0 {
+		c.terminal.restoreModes()
+	}
+}
+
+func (c *child) onJobSignal(sig os.Signal) {
 	switch sig {
 	case unix.SIGWINCH:
-		c.signal(unix.SIGWINCH)
+		c.send(order{Verb: forward, Signal: unix.SIGWINCH})
 	case unix.SIGTSTP:
 		c.suspend()
 	case unix.SIGCONT:
 		// Past the deadline the child must not run again, and the lease is about to end.
-		if c.suspended && time.Now().Before(lease.Deadline()) {
+		if c.suspended && time.Now().Before(c.lease.Deadline()) {
 			c.suspended = false
 			c.resume(interactive())
 		}
 	default: // a neighbour in the pipeline, such as a pager, wants the terminal
-		if c.terminal.ownedBy(c.pid) {
+		if c.terminal.ownedBy(c.group) {
 			c.giveTerminal(unix.Getpgrp())
 			_ = unix.Kill(0, unix.SIGCONT)
 		}
@@ -57,26 +70,26 @@ func (c *child) onChildStopped(sig syscall.Signal) {
 	wantsTerminal := sig == unix.SIGTTIN || sig == unix.SIGTTOU
 	switch {
 	case c.suspended:
-	case wantsTerminal && (c.terminal.inForeground() || c.terminal.ownedBy(c.pid)):
+	case wantsTerminal && (c.terminal.inForeground() || c.terminal.ownedBy(c.group)):
 		c.resume(true)
 	case wantsTerminal:
 		c.suspend()
-	case !c.terminal.ownedBy(c.pid): // whoever stopped it can continue it, with the lock still held
+	case !c.terminal.ownedBy(c.group): // whoever stopped it can continue it, with the lock still held
 	case c.terminal.hasJobControl():
 		c.suspend()
 	case sig == unix.SIGTSTP: // no shell is there to continue it
-		c.signal(unix.SIGCONT)
+		c.resume(false)
 	}
 }
 
-// suspend stops the child's group and then the job, which the shell will continue.
+// suspend stops the command's processes and then the job, which the shell will continue.
 func (c *child) suspend() {
 	if c.suspended || !c.terminal.hasJobControl() {
 		return
 	}
-	c.suspended = true
-	c.signal(unix.SIGSTOP) // SIGTSTP can be ignored
-	if c.terminal.ownedBy(c.pid) {
+	c.suspended, c.lent = true, false
+	c.send(order{Verb: suspend})
+	if c.terminal.ownedBy(c.group) {
 		c.giveTerminal(unix.Getpgrp())
 	}
 	c.ignoring(unix.SIGTSTP, func() { _ = unix.Kill(0, unix.SIGTSTP) })
@@ -85,9 +98,11 @@ func (c *child) suspend() {
 
 func (c *child) resume(withTerminal bool) {
 	if withTerminal && c.terminal.inForeground() {
-		c.giveTerminal(c.pid)
+		c.lent = true
+		c.giveTerminal(c.group)
 	}
-	c.signal(unix.SIGCONT)
+	c.resumes++
+	c.send(order{Verb: resume})
 }
 
 func (c *child) giveTerminal(group int) {
@@ -97,8 +112,9 @@ func (c *child) giveTerminal(group int) {
 
 func (c *child) ignoring(sig os.Signal, do func()) {
 	signal.Ignore(sig)
-	defer signal.Notify(c.events, sig)
-	do()
+	if do(); c.events != nil {
+		signal.Notify(c.events, sig)
+	}
 }
 
 // passOnInterrupt makes Ctrl-C end a calling script or loop too. A shell stops

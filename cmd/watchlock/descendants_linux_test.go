@@ -1,0 +1,228 @@
+package main
+
+import (
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/testredis"
+)
+
+// slowToStop is a task that answers SIGTERM by cleaning up until the test lets it end.
+const slowToStop = "#!/bin/sh\ntrap 'echo >>warned' TERM\n" + idle + "\necho >finished\n"
+
+// waysToStartATask all run it in the foreground of a shell, which has more to do.
+var waysToStartATask = map[string]string{
+	"as a child":             `./task`,
+	"as a grandchild":        `sh -c './task; :'`,
+	"awaited":                `./task & wait`,
+	"under timeout":          `timeout 1h ./task`,
+	"under job control":      `bash -c 'set -m; ./task; :'`,
+	"in a session of itself": `setsid ./task`,
+}
+
+func (r *rig) signal(pid string, sig syscall.Signal) {
+	r.Helper()
+	number, err := strconv.Atoi(pid)
+	r.must(err)
+	r.must(syscall.Kill(number, sig))
+}
+
+func alive(pid string) bool {
+	stat, err := os.ReadFile("/proc/" + pid + "/stat")
+	return err == nil && !strings.Contains(string(stat), ") Z ")
+}
+
+func (r *rig) expectGone(pid string) {
+	r.Helper()
+	if alive(pid) {
+		r.Fatalf("process %s still runs", pid)
+	}
+}
+
+func (r *rig) awaitFree() {
+	r.Helper()
+	testredis.Eventually(r.T, "the lock is free", func() bool { return r.state().Kind == watchlock.KindFree })
+}
+
+// expectHeldUntilTheTaskEnds sees the lock renewed while the task stops.
+func (r *rig) expectHeldUntilTheTaskEnds() {
+	r.Helper()
+	r.awaitFile("warned")
+	last := r.state().TTL
+	testredis.Eventually(r.T, "the lock is renewed", func() bool {
+		r.expectKind(watchlock.KindMutex)
+		before := last
+		last = r.state().TTL
+		return last > before
+	})
+	r.write("finish", "", 0o644)
+	if r.awaitFree(); r.file("finished") == "" {
+		r.Error("the lock was free before the task had finished")
+	}
+}
+
+// forEachTask starts a task in every way, with the IDs of its shell and of the
+// guardian in files of those names.
+func forEachTask(t *testing.T, test func(p *process, task string), flags ...string) {
+	for name, line := range waysToStartATask {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.write("task", slowToStop, 0o755)
+			p := r.script(`echo $$ >shell; echo $PPID >guardian; `+line+`; echo finished`, flags...)
+			test(p, r.awaitFile("ready"))
+		})
+	}
+}
+
+func TestTheLockOutlastsATaskWhoseShellASignalHasEnded(t *testing.T) {
+	t.Parallel()
+	forEachTask(t, func(p *process, _ string) {
+		p.must(p.cmd.Process.Signal(syscall.SIGTERM))
+		p.expectHeldUntilTheTaskEnds()
+		p.exits(exitSignalBase + 15)
+	}, "--ttl=3")
+}
+
+func TestTheLockOutlastsATaskWhoseShellWasKilled(t *testing.T) {
+	t.Parallel()
+	forEachTask(t, func(p *process, _ string) {
+		p.signal(p.awaitFile("shell"), syscall.SIGKILL)
+		p.expectHeldUntilTheTaskEnds()
+		p.exits(exitSignalBase + 9)
+	}, "--ttl=3")
+}
+
+func TestATaskIsAskedToEndOnlyOnce(t *testing.T) {
+	for sig, trap := range map[syscall.Signal]string{syscall.SIGTERM: "TERM", syscall.SIGINT: "TERM INT", syscall.SIGHUP: "TERM; trap : HUP"} {
+		t.Run(sig.String(), func(t *testing.T) {
+			r := newRig(t)
+			r.write("task", strings.Replace(slowToStop, "TERM", trap, 1), 0o755)
+			p := r.script(`exec flock lockfile ./task`, "--ttl=3")
+			r.awaitFile("ready")
+			r.must(p.cmd.Process.Signal(sig))
+			r.expectHeldUntilTheTaskEnds()
+			if p.exits(exitSignalBase + int(sig)); r.file("warned") != "\n" {
+				t.Errorf("it was asked %d times", len(r.file("warned")))
+			}
+		})
+	}
+}
+
+func TestTheLockOutlastsATaskThatACommandLeavesByItsOwnExit(t *testing.T) {
+	for _, status := range []int{0, 3} {
+		t.Run(strconv.Itoa(status), func(t *testing.T) {
+			r := newRig(t)
+			r.write("task", slowToStop, 0o755)
+			p := r.script(`timeout 1h sh -c 'echo $PPID >timer; ./task; :'; exit `+strconv.Itoa(status), "--ttl=3")
+			r.awaitFile("ready")
+			r.signal(r.awaitFile("timer"), syscall.SIGALRM) // its time is up
+			r.expectHeldUntilTheTaskEnds()
+			p.exits(status)
+		})
+	}
+}
+
+func TestNoTaskSurvivesALoss(t *testing.T) {
+	t.Parallel()
+	forEachTask(t, func(p *process, task string) {
+		p.must(p.locks.Revoke(p.Context(), "k", p.state().Holders[0].Token))
+		p.awaitFree()
+		p.expectGone(task)
+		p.awaitFile("warned")
+		p.exits(exitLost)
+	}, "--ttl=3", "--grace=1")
+}
+
+func TestNoTaskSurvivesAKilledWatchlock(t *testing.T) {
+	t.Parallel()
+	forEachTask(t, func(p *process, task string) {
+		p.must(syscall.Kill(-p.cmd.Process.Pid, syscall.SIGKILL)) // its whole group
+		p.awaitFree()
+		p.expectGone(task)
+		p.awaitFile("warned")
+		p.awaitState(p.awaitFile("guardian"), "Z")
+	}, "--ttl=3", "--grace=1")
+}
+
+func TestNoTaskSurvivesAKilledGuardian(t *testing.T) {
+	t.Parallel()
+	forEachTask(t, func(p *process, task string) {
+		p.signal(p.awaitFile("guardian"), syscall.SIGKILL)
+		p.awaitFree()
+		p.expectGone(task)
+		p.exits(exitSignalBase+9, "guardian")
+	}, "--ttl=1h")
+}
+
+func TestNoTaskSurvivesTheLeaseOfAFrozenWatchlock(t *testing.T) {
+	r := newRig(t)
+	p := r.script(idle, "--ttl=4", "--grace=2")
+	task := r.awaitFile("ready")
+	r.must(p.cmd.Process.Signal(syscall.SIGSTOP))
+	r.awaitFree()
+	r.expectGone(task)
+	r.must(p.cmd.Process.Signal(syscall.SIGCONT))
+	p.exits(exitLost)
+}
+
+func TestBackgroundJobsOutliveACommandThatEndsByItself(t *testing.T) {
+	for _, line := range []string{`./task &`, `bash -c './task &'`, `bash -c 'set -m; nohup ./task &'`, `setsid -f ./task`} {
+		t.Run(line, func(t *testing.T) {
+			r := newRig(t)
+			r.write("task", slowToStop, 0o755)
+			r.script("exec >/dev/null 2>&1; " + line + "\nexit 3").exits(3)
+			r.expectKind(watchlock.KindFree)
+			if !alive(r.awaitFile("ready")) || r.file("warned") != "" {
+				t.Error("the job was stopped")
+			}
+		})
+	}
+}
+
+func TestASuccessIsNotHeldUpForEverByAnUnmarkedJob(t *testing.T) {
+	r := newRig(t)
+	r.write("task", slowToStop, 0o755)
+	r.script(`bash -c 'set -m; ./task &' >/dev/null 2>&1`).exits(0, "(task) has not", "setsid")
+	if !alive(r.awaitFile("ready")) || r.file("warned") != "" {
+		t.Error("the job was stopped")
+	}
+}
+
+func TestADaemonOutlivesAnInterruptedCommand(t *testing.T) {
+	for name, end := range map[string]func(*process){
+		"SIGTERM":     func(p *process) { p.must(p.cmd.Process.Signal(syscall.SIGTERM)) },
+		"SIGKILL":     func(p *process) { p.must(p.cmd.Process.Kill()) },
+		"a lost lock": func(p *process) { p.mini.Del("k") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.write("task", slowToStop, 0o755)
+			p := r.script(`setsid -f ./task >/dev/null 2>&1; echo >started; exec sleep 1h`, "--ttl=3")
+			daemon := r.awaitFile("ready")
+			r.awaitFile("started")
+			end(p)
+			select {
+			case <-p.done: // the guardian too has closed the output
+			case <-time.After(testredis.Patience):
+				t.Fatal("watchlock waits for the daemon")
+			}
+			if !alive(daemon) || r.file("warned") != "" {
+				t.Error("the daemon was stopped")
+			}
+		})
+	}
+}
+
+func TestTheCommandInheritsTheCallersFilesAndNoOthers(t *testing.T) {
+	r := newRig(t)
+	const list = `sh -c 'ls /proc/$$/fd; :'`
+	r.launch(r.command("sh", "-c", `exec 3</dev/null 7</dev/null; `+list+` >bare; "$WL" run k -- `+list+` >locked`)).exits(0)
+	if bare, locked := r.file("bare"), r.file("locked"); bare != locked || !strings.Contains(locked, "7") {
+		t.Errorf("the command has files %q, and without watchlock %q", locked, bare)
+	}
+}

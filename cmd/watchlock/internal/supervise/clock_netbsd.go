@@ -1,0 +1,4 @@
+package supervise
+
+// monotonicClock is CLOCK_MONOTONIC, which package unix does not name for NetBSD.
+const monotonicClock = 3
