@@ -1,8 +1,10 @@
 package batch
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"regexp"
 	"strings"
@@ -123,6 +125,18 @@ func neverLeft(err error) bool {
 	_, badCertificate := errors.AsType[*tls.CertificateVerificationError](err)
 	return op != nil && op.Op == "dial" || badCertificate ||
 		errors.Is(err, redis.ErrClosed) || errors.Is(err, errNodeDropped) ||
-		errors.Is(err, redis.ErrPoolTimeout) || errors.Is(err, redis.ErrPoolExhausted) ||
+		poolFull(err) ||
 		strings.HasPrefix(err.Error(), "redis: all sentinels") // go-redis gives this error no type
+}
+
+func poolFull(err error) bool {
+	return errors.Is(err, redis.ErrPoolTimeout) || errors.Is(err, redis.ErrPoolExhausted)
+}
+
+// hideDeadline keeps a deadline of ours from passing for that of the caller's context.
+func hideDeadline(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("%w: %s", ErrNoAnswer, err.Error())
+	}
+	return err
 }

@@ -44,6 +44,15 @@ func (l *lane) add(r *Request) {
 	l.dispatch()
 }
 
+// drain takes back the requests that have not left.
+func (l *lane) drain() []*Request {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	pending := l.pending
+	l.pending = nil
+	return pending
+}
+
 // dispatch sees to it that pending requests will leave. It needs l.mu.
 func (l *lane) dispatch() {
 	switch {

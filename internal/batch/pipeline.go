@@ -1,6 +1,7 @@
 package batch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,24 +39,39 @@ type group struct {
 	cmd      *redis.Cmd
 }
 
-// send runs a batch, and then again whatever the server turned back.
-func (s *Sender) send(to route, batch []*Request) {
-	batch = slices.DeleteFunc(batch, func(r *Request) bool {
-		return !r.redirected && !r.claimed.CompareAndSwap(false, true)
-	})
+// run sends a batch through client, and then again whatever the server turned
+// back. It tells failed of each error that it cannot amend, before it acts on it.
+func (rt *route) run(client redis.UniversalClient, batch []*Request, failed func(error)) {
+	// READONLY may come from a connection to a former primary, which go-redis
+	// then drops. One more resend than there are idle ones gets to a new one.
+	resendsLeft := -1 // until the first READONLY
 	for len(batch) > 0 {
-		groups, sent := s.group(batch), time.Now()
-		acks, waitErr := s.roundTrip(to, groups)
+		groups, sent := rt.sender.group(batch), time.Now()
+		acks, waitErr := rt.roundTrip(client, batch, groups)
+		resend := resendsLeft != 0 && slices.ContainsFunc(groups, group.readOnly)
+		if resend && resendsLeft < 0 {
+			resendsLeft = idleConnections(client)
+		} else if resend {
+			resendsLeft--
+		}
+
 		batch = nil
 		for _, g := range groups {
-			if s.amend(g) {
+			if resend && g.readOnly() || rt.sender.amend(g) {
 				batch = append(batch, g.requests...)
-			} else if !s.follow(g.requests[0], g.cmd.Err()) {
+				continue
+			}
+			if err := cmp.Or(g.cmd.Err(), waitErr); err != nil {
+				failed(err)
+			}
+			if !rt.follow(g.requests[0], g.cmd.Err()) { // a cluster's groups have one request
 				deliver(g, sent, acks, waitErr)
 			}
 		}
 	}
 }
+
+func (g group) readOnly() bool { return g.cmd.Err() != nil && replied(g.cmd.Err(), "READONLY ") }
 
 func (s *Sender) group(batch []*Request) []group {
 	var groups []group
@@ -65,7 +81,7 @@ func (s *Sender) group(batch []*Request) []group {
 		i := slices.IndexFunc(open, func(g group) bool {
 			first := g.requests[0]
 			return merge && len(g.requests) < maxMerged && first.mergeable() && r.mergeable() &&
-				len(first.Keys) == len(r.Keys) && first.equal(r.Call)
+				len(first.keys()) == len(r.keys()) && first.equal(r.Call)
 		})
 		if i < 0 {
 			groups = append(groups, group{requests: []*Request{r}})
@@ -78,22 +94,21 @@ func (s *Sender) group(batch []*Request) []group {
 
 func (r *Request) mergeable() bool { return !r.Alone && !r.unmerged }
 
+func timeouts(batch []*Request) (shortest, longest time.Duration) {
+	shortest = batch[0].Timeout
+	for _, r := range batch {
+		shortest, longest = min(shortest, r.Timeout), max(longest, r.Timeout)
+	}
+	return shortest, longest
+}
+
 // roundTrip always uses a pipeline, because go-redis keeps a pool for those
 // that the application's blocking commands do not fill.
-func (s *Sender) roundTrip(to route, groups []group) (acks int, waitErr error) {
-	var longest, shortest time.Duration = 0, time.Hour
-	for _, g := range groups {
-		for _, r := range g.requests {
-			longest, shortest = max(longest, r.Timeout), min(shortest, r.Timeout)
-		}
-	}
+func (rt *route) roundTrip(client redis.UniversalClient, batch []*Request, groups []group) (acks int, waitErr error) {
+	shortest, longest := timeouts(batch)
 	ctx, cancel := context.WithTimeout(context.Background(), max(longest, connectTimeout))
 	defer cancel()
 
-	client := to.client
-	if client == nil {
-		client = s.client
-	}
 	pipe := Bounded(client, longest).Pipeline()
 	for i, g := range groups {
 		if g.requests[0].asking {
@@ -102,13 +117,13 @@ func (s *Sender) roundTrip(to route, groups []group) (acks int, waitErr error) {
 		groups[i].cmd = queue(ctx, pipe, command(g.requests)...)
 	}
 	var wait *redis.Cmd
-	if to.replicas > 0 {
-		wait = pipe.Do(ctx, "wait", to.replicas, (shortest / 2).Milliseconds())
+	if rt.replicas > 0 {
+		wait = pipe.Do(ctx, "wait", rt.replicas, (shortest / 2).Milliseconds())
 	}
 
 	_, err := pipe.Exec(ctx)
 	for _, g := range groups {
-		if errors.Is(g.cmd.Err(), redis.ErrClosed) && s.dropped(to.client, g.requests[0].Keys[0]) {
+		if errors.Is(g.cmd.Err(), redis.ErrClosed) && rt.sender.cluster != nil && rt.sender.cluster.dropped(client) {
 			g.cmd.SetErr(errNodeDropped)
 		}
 		if g.cmd.Val() == nil && g.cmd.Err() == nil { // a hook of the caller's ended the pipeline
@@ -123,7 +138,7 @@ func (s *Sender) roundTrip(to route, groups []group) (acks int, waitErr error) {
 
 func command(requests []*Request) []any {
 	first := requests[0]
-	keys := len(requests) * len(first.Keys)
+	keys := len(requests) * len(first.keys())
 	args := make([]any, 0, 4+keys+len(first.Args)+len(requests))
 	if first.withSource {
 		args = append(args, "eval", first.Script.source, keys)
@@ -131,7 +146,7 @@ func command(requests []*Request) []any {
 		args = append(args, "evalsha", first.Script.digest, keys)
 	}
 	for _, r := range requests {
-		for _, key := range r.Keys {
+		for _, key := range r.keys() {
 			args = append(args, key)
 		}
 	}
@@ -159,9 +174,9 @@ func (s *Sender) amend(g group) bool {
 		for _, r := range g.requests {
 			r.withSource = true
 		}
-	case replied(err, "TRYAGAIN ") && first.FirstKeyOK && len(first.Keys) > 1:
+	case replied(err, "TRYAGAIN ") && first.FirstKeyOK && len(first.keys()) > 1:
 		for _, r := range g.requests {
-			r.Keys, r.partial = r.Keys[:1], true
+			r.partial = true
 		}
 	case len(g.requests) > 1 && (classify(err) == permanent || Full(err)): // one key must not fail its neighbours
 		if replied(err, "CROSSSLOT ") {
@@ -191,19 +206,15 @@ func deliver(g group, sent time.Time, acks int, waitErr error) {
 		case err != nil:
 			r.fail(err, ran)
 		case len(g.requests) == 1:
-			r.Done(Result{Reply: reply, Sent: sent, Acks: acks, Unseen: r.mayHaveRun, Partial: r.partial})
+			r.finish(Result{Reply: reply, Sent: sent, Acks: acks})
 		default:
 			own, _ := replies[i].(error)
-			r.Done(Result{Reply: replies[i], Sent: sent, Acks: acks, Err: own, Unseen: r.mayHaveRun, Partial: r.partial})
+			r.finish(Result{Reply: replies[i], Sent: sent, Acks: acks, Err: own})
 		}
 	}
 }
 
 func (r *Request) fail(err error, ran bool) {
 	lost := unanswered(err)
-	if errors.Is(err, context.DeadlineExceeded) {
-		// The deadline was ours, and must not pass for that of the caller's context.
-		err = fmt.Errorf("%w: %s", ErrNoAnswer, err.Error())
-	}
-	r.Done(Result{Err: err, Unseen: ran || lost || r.mayHaveRun, Unanswered: lost, Partial: r.partial})
+	r.finish(Result{Err: hideDeadline(err), Unseen: ran || lost, Unanswered: lost})
 }

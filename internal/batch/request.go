@@ -1,8 +1,8 @@
 // Package batch sends script calls to one Redis deployment. Concurrent calls
 // share round trips, and a lone call leaves at once.
 //
-// A request is never sent again after it may have run unseen: only the caller
-// knows what a second run would mean.
+// A request that got no answer is never sent again, unless it is urgent: only
+// the caller knows what a second run would mean.
 package batch
 
 import (
@@ -31,7 +31,11 @@ type Call struct {
 	Timeout  time.Duration // for each read from the server, and each write
 	Replicas int           // how many should acknowledge the call's writes
 
-	Urgent     bool // never wait behind calls that are not
+	// An Urgent call never waits behind those that are not. When it is overdue it
+	// is sent on a second connection too, so it must be idempotent, and reply 1
+	// when it succeeds.
+	Urgent bool
+
 	Alone      bool // the script takes one lock at a time
 	FirstKeyOK bool // run with the first key alone while its slot migrates
 }
@@ -50,15 +54,40 @@ type Request struct {
 	// sending goroutine, never inside Send, and must not block.
 	Done func(Result)
 
-	claimed atomic.Bool // by a sending goroutine, or by Withdraw
+	claimed  atomic.Bool // by a sending goroutine, or by Withdraw
+	finished atomic.Bool // by the first result, which a hedge may race for
 
-	// Only the goroutine that is sending the request uses these.
+	// Only the goroutine that has taken the request from a lane uses these.
 	withSource bool // the server lacks the script
 	unmerged   bool // it shared a call that failed
 	mayHaveRun bool // part of that call may have taken effect
-	partial    bool // it has lost all keys but the first
-	redirected bool // a cluster node has passed it on
+	partial    bool // only its first key is sent
+	redirects  int  // how often cluster nodes have passed it on
 	asking     bool // to a node that is importing its slot
+}
+
+// claim reports whether the caller may send the request. It races with Withdraw,
+// and whichever comes first wins. A redirected request has been claimed already.
+func (r *Request) claim() bool { return r.redirects > 0 || r.claimed.CompareAndSwap(false, true) }
+
+func (r *Request) keys() []string {
+	if r.partial {
+		return r.Keys[:1]
+	}
+	return r.Keys
+}
+
+// finish reports result, with what the request's earlier sends add to it.
+func (r *Request) finish(result Result) {
+	result.Unseen, result.Partial = result.Unseen || r.mayHaveRun, r.partial
+	r.report(result)
+}
+
+// report passes on the first result, and drops any other.
+func (r *Request) report(result Result) {
+	if r.finished.CompareAndSwap(false, true) {
+		r.Done(result)
+	}
 }
 
 // Withdraw reports whether it stopped the request before it was sent.

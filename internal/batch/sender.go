@@ -1,10 +1,12 @@
 package batch
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -15,21 +17,16 @@ import (
 // A Sender sends requests through one client.
 type Sender struct {
 	client  redis.UniversalClient
-	cluster Cluster // nil unless client is one
-	router  *lane   // finds each request's cluster node, which can take I/O
+	cluster *topology // nil unless client is a Cluster
+	router  *lane     // finds each request's cluster node, which can take I/O
 	tasks   *tasks.Group
 	closing <-chan struct{}
 	probe   probe
 
-	mu    sync.Mutex
-	lanes map[route]*lane
-}
+	redialing atomic.Bool // see redialSentinel
 
-// A route holds the requests that may wait for one another.
-type route struct {
-	client   redis.UniversalClient // a cluster node, or nil for the Sender's own
-	urgent   bool
-	replicas int
+	mu     sync.Mutex // taken before a lane's
+	routes map[routeKey]*route
 }
 
 // NewSender returns a Sender whose goroutines are counted in group. They end
@@ -38,7 +35,7 @@ func NewSender(client redis.UniversalClient, group *tasks.Group, closing <-chan 
 	if v := reflect.ValueOf(client); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
 		return nil, errors.New("the Redis client is nil")
 	}
-	s := &Sender{client: client, tasks: group, closing: closing, lanes: map[route]*lane{}}
+	s := &Sender{client: client, tasks: group, closing: closing, routes: map[routeKey]*route{}}
 	switch c := client.(type) {
 	case interface{ GetShardClients() []*redis.Client }:
 		return nil, errors.New("a Ring client moves keys when a shard dies, which would make two holders; " +
@@ -47,7 +44,7 @@ func NewSender(client redis.UniversalClient, group *tasks.Group, closing <-chan 
 		return nil, errors.New("a MultiDB client switches between independent databases, which would make two holders; " +
 			"use a quorum")
 	case Cluster:
-		s.cluster = c
+		s.cluster = &topology{nodes: &nodes{client: c, spares: map[string]*spare{}}, tasks: group, closing: closing, changed: s.reroute}
 		s.router = newLane(s, s.routeToNodes)
 	case *redis.Client:
 		s.probe.client, s.probe.tasks = c, group
@@ -73,19 +70,60 @@ func (s *Sender) Send(r *Request) {
 		s.router.add(r)
 		return
 	}
-	s.laneFor(nil, r).add(r)
+	node, _ := s.client.(*redis.Client)
+	s.routeTo(node, r).lane.add(r)
 }
 
-func (s *Sender) laneFor(node redis.UniversalClient, r *Request) *lane {
-	to := route{node, r.Urgent, r.Replicas}
+func (s *Sender) routeTo(node *redis.Client, r *Request) *route {
+	to := routeKey{urgent: r.Urgent, replicas: r.Replicas}
+	if s.cluster != nil {
+		to.addr = node.Options().Addr
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := s.lanes[to]
-	if l == nil {
-		l = newLane(s, func(batch []*Request) { s.send(to, batch) })
-		s.lanes[to] = l
+	rt := s.routes[to]
+	if rt == nil {
+		rt = &route{routeKey: to, sender: s}
+		rt.lane = newLane(s, rt.send)
+		s.routes[to] = rt
 	}
-	return l
+	rt.node.Store(node)
+	return rt
+}
+
+// Primaries returns a bounded client for each server that holds keys. The caller
+// must not close them.
+func (s *Sender) Primaries(ctx context.Context, timeout time.Duration) ([]redis.UniversalClient, error) {
+	if s.cluster == nil {
+		return []redis.UniversalClient{Bounded(s.client, timeout)}, nil
+	}
+	nodes, err := s.cluster.primaries(ctx)
+	var bounded []redis.UniversalClient
+	for _, node := range nodes {
+		bounded = append(bounded, node.WithTimeout(timeout))
+	}
+	return bounded, err
+}
+
+// Subscriber returns a bounded client to subscribe on. In a cluster that is the
+// primary of key, or any node if key is "". The caller must not close it, and
+// should ask again for each new subscription.
+func (s *Sender) Subscriber(key string, timeout time.Duration) (_ redis.UniversalClient, err error) {
+	if s.cluster == nil {
+		return Bounded(s.client, timeout), nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	var node *redis.Client
+	if key == "" {
+		node, err = s.cluster.anyNode(ctx)
+	} else {
+		node, err = s.cluster.primary(ctx, key)
+	}
+	if err != nil {
+		return nil, hideDeadline(err)
+	}
+	return node.WithTimeout(timeout), nil
 }
 
 // Bounded returns a view of client whose reads and writes take at most timeout.

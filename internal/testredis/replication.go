@@ -48,6 +48,8 @@ const MasterName = "watchlock"
 type Sentinel struct {
 	Watcher *Server
 	Servers []*Server // the primary at the start, and then the replica
+
+	config []string // a sentinel's
 }
 
 // StartSentinel runs a Sentinel that fails over when the primary has been silent
@@ -56,18 +58,41 @@ func StartSentinel(t testing.TB, downAfter time.Duration, config ...string) *Sen
 	t.Helper()
 	primary := Start(t, config...)
 	s := &Sentinel{Servers: []*Server{primary, StartReplica(t, primary, config...)}}
-	s.Watcher = start(t, []string{"--sentinel"}, []string{
+	s.config = []string{
 		fmt.Sprintf("sentinel monitor %s 127.0.0.1 %d 1", MasterName, primary.Port),
 		fmt.Sprintf("sentinel down-after-milliseconds %s %d", MasterName, downAfter.Milliseconds()),
 		fmt.Sprintf("sentinel failover-timeout %s 3000", MasterName),
-	})
-	watcher := redis.NewSentinelClient(&redis.Options{Addr: s.Watcher.Addr})
+	}
+	s.Watcher = s.startWatcher(t)
+	return s
+}
+
+// AddWatchers starts n more sentinels, and waits until all know each other.
+func (s *Sentinel) AddWatchers(t testing.TB, n int) {
+	t.Helper()
+	watchers := []*Server{s.Watcher}
+	for range n {
+		watchers = append(watchers, s.startWatcher(t))
+	}
+	for _, watcher := range watchers {
+		Eventually(t, "the sentinels know each other", func() bool {
+			others, _ := watcher.Do(t, "sentinel", "sentinels", MasterName).Slice()
+			return len(others) == n
+		})
+		watcher.Do(t, "sentinel", "set", MasterName, "quorum", (n+1)/2+1)
+	}
+}
+
+func (s *Sentinel) startWatcher(t testing.TB) *Server {
+	t.Helper()
+	server := start(t, []string{"--sentinel"}, s.config)
+	watcher := redis.NewSentinelClient(&redis.Options{Addr: server.Addr})
 	defer watcher.Close()
 	Eventually(t, "the sentinel knows the replica", func() bool {
 		replicas := watcher.Replicas(context.Background(), MasterName).Val()
 		return len(replicas) == 1 && replicas[0]["flags"] == "slave" && replicas[0]["master-link-status"] == "ok"
 	})
-	return s
+	return server
 }
 
 // Options returns options for a client that follows the Sentinel's primary.
