@@ -133,14 +133,14 @@ func eachMix(t *testing.T, roles int, test func(s *scene, v []version)) {
 	running.Wait()
 }
 
-// eachCase is eachMix for each of some named configs.
-func eachCase(t *testing.T, cases map[string]config, roles int, test func(s *scene, v []version, c config)) {
+// eachCase is eachMix with two roles, for each of some named configs.
+func eachCase(t *testing.T, cases map[string]config, test func(s *scene, v []version, c config)) {
 	t.Helper()
 	var running sync.WaitGroup
 	for name, c := range cases {
 		running.Go(func() {
 			t.Run(name, func(t *testing.T) {
-				eachMix(t, roles, func(s *scene, v []version) { test(s, v, c) })
+				eachMix(t, 2, func(s *scene, v []version) { test(s, v, c) })
 			})
 		})
 	}

@@ -35,7 +35,7 @@ func TestAMutexOnSeveralKeysExcludesEachOfThem(t *testing.T) {
 }
 
 func TestContendersLoseNoUpdate(t *testing.T) {
-	eachCase(t, plainAndFenced, 2, func(s *scene, v []version, c config) {
+	eachCase(t, plainAndFenced, func(s *scene, v []version, c config) {
 		var workers []*process
 		for i := range 4 {
 			workers = append(workers, s.start(v[i%2], fmt.Sprint("worker", i), c))

@@ -20,7 +20,7 @@ func kindOf(c config) string {
 }
 
 func TestARevokedLockStaysTakenUntilItsHolderUnlocks(t *testing.T) {
-	eachCase(t, mutexAndSemaphore, 2, func(s *scene, v []version, c config) {
+	eachCase(t, mutexAndSemaphore, func(s *scene, v []version, c config) {
 		holder, operator := s.start(v[0], "holder", c), s.start(v[1], "operator", c)
 		operator.do("revoke", holder.do("try").Token)
 		rival := s.start(v[0], "rival", c)
@@ -34,7 +34,7 @@ func TestARevokedLockStaysTakenUntilItsHolderUnlocks(t *testing.T) {
 
 func TestARevokedHolderHearsOfIt(t *testing.T) {
 	t.Parallel()
-	eachCase(t, mutexAndSemaphore, 2, func(s *scene, v []version, c config) {
+	eachCase(t, mutexAndSemaphore, func(s *scene, v []version, c config) {
 		c.TTL = 6 * time.Second
 		holder, operator := s.start(v[0], "holder", c), s.start(v[1], "operator", c)
 		operator.do("revoke", holder.do("try").Token)
@@ -46,7 +46,7 @@ func TestARevokedHolderHearsOfIt(t *testing.T) {
 }
 
 func TestAnOperatorFreesADeadHoldersLock(t *testing.T) {
-	eachCase(t, mutexAndSemaphore, 2, func(s *scene, v []version, c config) {
+	eachCase(t, mutexAndSemaphore, func(s *scene, v []version, c config) {
 		for _, revoked := range []bool{false, true} {
 			holder, operator := s.start(v[0], "holder", c), s.start(v[1], "operator", c)
 			token := holder.do("try").Token
@@ -62,7 +62,7 @@ func TestAnOperatorFreesADeadHoldersLock(t *testing.T) {
 
 func TestACoolingLockStaysTakenUntilItsMinimumHoldEnds(t *testing.T) {
 	t.Parallel()
-	eachCase(t, mutexAndSemaphore, 2, func(s *scene, v []version, c config) {
+	eachCase(t, mutexAndSemaphore, func(s *scene, v []version, c config) {
 		rival := s.start(v[1], "rival", c)
 		rival.sees("free: ") // it has started, so that little of the minimum hold goes on that
 		c.MinHold = 5 * time.Second
@@ -81,7 +81,7 @@ func TestACoolingLockStaysTakenUntilItsMinimumHoldEnds(t *testing.T) {
 
 func TestATicketWorksOnceInEitherVersion(t *testing.T) {
 	cases := map[string]config{"plain": {}, "fenced": {Fencing: true}, "several keys": {Keys: []string{"y", "x"}}}
-	eachCase(t, cases, 2, func(s *scene, v []version, c config) {
+	eachCase(t, cases, func(s *scene, v []version, c config) {
 		sender, receiver := s.start(v[0], "sender", c), s.start(v[1], "receiver", c)
 		first := sender.do("try")
 		ticket := sender.do("detach").Ticket

@@ -16,7 +16,7 @@ const pastFirstGrant = 3500 * time.Millisecond
 func TestWaitersAreServedInOrderOfArrival(t *testing.T) {
 	// Each form of key names its queue in its own way.
 	keys := map[string]config{"plain": {}, "tagged": {Keys: []string{"{a}b"}}, "stray brace": {Keys: []string{"a}b"}}}
-	eachCase(t, keys, 2, func(s *scene, v []version, c config) {
+	eachCase(t, keys, func(s *scene, v []version, c config) {
 		holder := s.start(v[0], "holder", c)
 		holder.do("try")
 		var waiters []*process
@@ -36,7 +36,7 @@ func TestWaitersAreServedInOrderOfArrival(t *testing.T) {
 }
 
 func TestAReleaseWakesAWaiterThatDoesNotPoll(t *testing.T) {
-	eachCase(t, plainAndFenced, 2, func(s *scene, v []version, c config) {
+	eachCase(t, plainAndFenced, func(s *scene, v []version, c config) {
 		c.Poll = long
 		holder, waiter := s.start(v[0], "holder", c), s.start(v[1], "waiter", c)
 		first := holder.do("try")
@@ -56,7 +56,7 @@ func TestAReleaseWakesAWaiterThatDoesNotPoll(t *testing.T) {
 func TestAHandedLockStaysHeld(t *testing.T) {
 	t.Parallel()
 	kinds := map[string]config{"plain": {}, "fenced": {Fencing: true}, "semaphore": {Size: 3, Weight: 2}}
-	eachCase(t, kinds, 2, func(s *scene, v []version, c config) {
+	eachCase(t, kinds, func(s *scene, v []version, c config) {
 		holder, waiter := s.start(v[0], "holder", c), s.start(v[1], "waiter", c)
 		holder.do("try")
 		waiter.queue(holder)
