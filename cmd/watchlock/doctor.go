@@ -61,18 +61,23 @@ func newDoctorCommand(urls *[]string) *cobra.Command {
 		Short: "Check that Redis is fit to hold locks",
 		Long: `Check that Redis is fit to hold locks, and say what to change.
 
-On every primary it checks version, eviction policy, persistence, replicas,
-latency and rights. It takes real locks on a probe key, and removes them.
-The exit status is 1 if a check fails; warnings leave it 0.`,
+On every primary it checks version, eviction policy, persistence, replicas and
+their clocks, latency and rights. It takes real locks on a probe key, and removes
+them. The exit status is 1 if a check fails; warnings leave it 0.`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	ttl := durationFlag{defaultTTL}
 	cmd.Flags().Var(&ttl, "ttl", "the TTL that your locks use, to judge latency by")
+	var grace durationFlag
+	cmd.Flags().Var(&grace, "grace", "the grace that your locks use, to judge clocks by (default ttl/10)")
 	prefix := cmd.Flags().String("prefix", "", "begin the probe key with `PREFIX`, for a user who may touch only some keys")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if ttl.Duration < minTTL {
 			return errShortTTL
+		}
+		if err := settleGrace(&grace, cmd.Flags().Changed("grace"), ttl.Duration); err != nil {
+			return err
 		}
 		// A signal cuts the checks short, but not the removal of their keys.
 		ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
@@ -81,7 +86,7 @@ The exit status is 1 if a check fails; warnings leave it 0.`,
 			exams := planExams(ctx, d)
 			var running sync.WaitGroup
 			for _, e := range exams {
-				running.Go(func() { e.run(ctx, *prefix, ttl.Duration) })
+				running.Go(func() { e.run(ctx, *prefix, ttl.Duration, grace.Duration) })
 			}
 			running.Wait()
 			if ctx.Err() != nil {
@@ -125,7 +130,7 @@ func planExams(ctx context.Context, d *deployment) (exams []*exam) {
 	return exams
 }
 
-func (e *exam) run(ctx context.Context, prefix string, ttl time.Duration) {
+func (e *exam) run(ctx context.Context, prefix string, ttl, grace time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, examPatience)
 	defer cancel()
 	var slowest time.Duration
@@ -136,7 +141,9 @@ func (e *exam) run(ctx context.Context, prefix string, ttl time.Duration) {
 		e.findings = []finding{{"connection", fail, advise(e.unreachable, cmp.Or(e.endpoint.hint(e.unreachable), "check the URL, and that the server is up"))}}
 		return
 	}
-	e.findings = append(e.checkSettings(ctx), judgeLatency(slowest, ttl), e.checkLocking(ctx, prefix), e.checkListing(ctx, prefix))
+	e.findings = e.checkSettings(ctx)
+	e.findings = append(e.findings, e.checkClocks(ctx, grace)...)
+	e.findings = append(e.findings, judgeLatency(slowest, ttl), e.checkLocking(ctx, prefix), e.checkListing(ctx, prefix))
 	if !e.quorum { // whose waiters poll
 		e.findings = append(e.findings, e.checkChannels(ctx))
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 )
@@ -14,6 +15,17 @@ const (
 )
 
 var errShortTTL = errors.New("--ttl must be at least " + minTTL.String())
+
+// settleGrace checks a --grace that was given, and otherwise sets the default.
+func settleGrace(grace *durationFlag, given bool, ttl time.Duration) error {
+	if !given {
+		grace.Duration = ttl / 10
+	}
+	if grace.Duration == 0 || grace.Duration > ttl/2 {
+		return fmt.Errorf("--grace must be positive, and at most half the TTL of %v", ttl)
+	}
+	return nil
+}
 
 // A durationFlag takes "30s" or, as flock(1) does, bare seconds.
 type durationFlag struct{ time.Duration }

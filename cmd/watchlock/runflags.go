@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -48,9 +47,6 @@ func (j *job) parse(cmd *cobra.Command, args []string) error {
 	j.key, j.command = args[0], args[1:]
 
 	given := cmd.Flags().Changed
-	if !given("grace") {
-		j.grace.Duration = j.ttl.Duration / 10
-	}
 	if given("wait") && j.wait.Duration == 0 {
 		j.nonblock = true
 	}
@@ -66,10 +62,8 @@ func (j *job) parse(cmd *cobra.Command, args []string) error {
 		return errors.New("--shared and --limit are different kinds of lock: choose one")
 	case j.ttl.Duration < minTTL:
 		return errShortTTL
-	case j.grace.Duration == 0 || j.grace.Duration > j.ttl.Duration/2:
-		return fmt.Errorf("--grace must be positive, and at most half the TTL of %v", j.ttl.Duration)
 	case tooShort(j.minHold) || tooShort(j.maxHold):
 		return errors.New("--min-hold and --max-hold must be 0 or at least 1ms")
 	}
-	return nil
+	return settleGrace(&j.grace, given("grace"), j.ttl.Duration)
 }

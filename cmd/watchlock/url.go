@@ -6,15 +6,19 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
 
 // No error here quotes the URL, or wraps a parser's error, which would.
 
+// ioTimeout bounds connecting, and each read.
+const ioTimeout = 2 * time.Second
+
 // clientDefaults make a dead or frozen server a prompt error. The library does
 // its own resending. A URL may override them, since the last value counts.
-const clientDefaults = "dial_timeout=2s&read_timeout=2s&dialer_retries=1&max_retries=-1&context_timeout_enabled=true"
+var clientDefaults = fmt.Sprintf("dial_timeout=%v&read_timeout=%[1]v&dialer_retries=1&max_retries=-1&context_timeout_enabled=true", ioTimeout)
 
 var (
 	schemes  = regexp.MustCompile(`(?i)^(rediss?(\+cluster|\+sentinel)?|unix)://`)
@@ -34,10 +38,14 @@ const (
 
 // An endpoint is what one URL names.
 type endpoint struct {
-	name      string // safe to print
-	topology  topology
-	tls       bool
-	newClient func() redis.UniversalClient
+	name     string // safe to print
+	topology topology
+	tls      bool
+
+	// One of these is set, as the topology says.
+	single   *redis.Options
+	cluster  *redis.ClusterOptions
+	sentinel *redis.FailoverOptions
 }
 
 func parseEndpoint(text string) (endpoint, error) {
@@ -72,26 +80,24 @@ func parseEndpoint(text string) (endpoint, error) {
 	for i, option := range options {
 		u.RawQuery += "&" + option
 		_, malformed := url.ParseQuery(option) // go-redis would pass over it
-		if e.newClient, err = clientMaker(e.topology, u.String()); err != nil || malformed != nil {
+		if err := e.parseOptions(u.String()); err != nil || malformed != nil {
 			return endpoint{}, fmt.Errorf(`option %d after the "?" is unknown or unsupported here, or has a bad value`, i+1)
 		}
 	}
 	return e, nil
 }
 
-func clientMaker(t topology, text string) (func() redis.UniversalClient, error) {
-	switch t {
+func (e *endpoint) parseOptions(text string) (err error) {
+	switch e.topology {
 	case cluster:
-		options, err := redis.ParseClusterURL(text)
-		return func() redis.UniversalClient { return redis.NewClusterClient(options) }, err
+		e.cluster, err = redis.ParseClusterURL(text)
 	case sentinel:
-		options, err := redis.ParseFailoverURL(text)
-		if err == nil && (options.ReplicaOnly || options.RouteByLatency || options.RouteRandomly) {
+		e.sentinel, err = redis.ParseFailoverURL(text)
+		if err == nil && (e.sentinel.ReplicaOnly || e.sentinel.RouteByLatency || e.sentinel.RouteRandomly) {
 			err = errors.New("locks live on the primary")
 		}
-		return func() redis.UniversalClient { return redis.NewFailoverClient(options) }, err
 	default:
-		options, err := redis.ParseURL(text)
-		return func() redis.UniversalClient { return redis.NewClient(options) }, err
+		e.single, err = redis.ParseURL(text)
 	}
+	return err
 }
