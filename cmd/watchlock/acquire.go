@@ -10,11 +10,12 @@ import (
 	"golang.org/x/term"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
 // acquireUnlessSignalled holds nothing, not even a place in the queue, if it
 // returns a signal.
-func (j *job) acquireUnlessSignalled(ctx context.Context, d *deployment, signals <-chan os.Signal) (lease *watchlock.Lease, sig os.Signal, err error) {
+func (j *job) acquireUnlessSignalled(ctx context.Context, d *endpoint.Deployment, signals <-chan os.Signal) (lease *watchlock.Lease, sig os.Signal, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	done := make(chan struct{})
@@ -34,7 +35,7 @@ func (j *job) acquireUnlessSignalled(ctx context.Context, d *deployment, signals
 	return nil, sig, nil
 }
 
-func (j *job) acquire(ctx context.Context, d *deployment) (*watchlock.Lease, error) {
+func (j *job) acquire(ctx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
 	// A try comes first because it fails promptly, where a wait would ride out
 	// a dead server for a whole TTL. It also gives the shortest -w one chance.
 	began := time.Now()
@@ -43,7 +44,7 @@ func (j *job) acquire(ctx context.Context, d *deployment) (*watchlock.Lease, err
 		return lease, nil
 	}
 	if !errors.Is(err, watchlock.ErrLocked) {
-		return nil, d.unavailable(err)
+		return nil, unavailable(d, err)
 	}
 	if j.nonblock {
 		j.tellHolders(ctx, d, "%s is held by %s")
@@ -66,31 +67,31 @@ func (j *job) acquire(ctx context.Context, d *deployment) (*watchlock.Lease, err
 	case errors.Is(err, watchlock.ErrLocked):
 		return nil, exitError{status: j.conflictStatus}
 	case err != nil:
-		return nil, d.unavailable(err)
+		return nil, unavailable(d, err)
 	}
 	return lease, nil
 }
 
 // take asks for the kind of lock that the flags name.
-func (j *job) take(ctx context.Context, d *deployment, wait bool) (*watchlock.Lease, error) {
+func (j *job) take(ctx context.Context, d *endpoint.Deployment, wait bool) (*watchlock.Lease, error) {
 	options := []watchlock.Option{
 		watchlock.WithTTL(j.ttl.Duration), watchlock.WithGrace(j.grace.Duration),
 		watchlock.WithMinHold(j.minHold.Duration), watchlock.WithMaxHold(j.maxHold.Duration),
 	}
-	if !d.isQuorum() {
+	if !d.IsQuorum() {
 		options = append(options, watchlock.WithFencing())
 	}
 	switch {
 	case j.limit > 0 && wait:
-		return d.locks.Semaphore(j.key, j.limit, options...).Acquire(ctx, 1)
+		return d.Locks.Semaphore(j.key, j.limit, options...).Acquire(ctx, 1)
 	case j.limit > 0:
-		return d.locks.Semaphore(j.key, j.limit, options...).TryAcquire(ctx, 1)
+		return d.Locks.Semaphore(j.key, j.limit, options...).TryAcquire(ctx, 1)
 	case j.shared && wait:
-		return d.locks.RWMutex(j.key, options...).RLock(ctx)
+		return d.Locks.RWMutex(j.key, options...).RLock(ctx)
 	case j.shared:
-		return d.locks.RWMutex(j.key, options...).TryRLock(ctx)
+		return d.Locks.RWMutex(j.key, options...).TryRLock(ctx)
 	}
-	mu := d.locks.Mutex(j.key, options...)
+	mu := d.Locks.Mutex(j.key, options...)
 	lock := mu.TryLock
 	if wait {
 		lock = mu.Lock
@@ -100,12 +101,12 @@ func (j *job) take(ctx context.Context, d *deployment, wait bool) (*watchlock.Le
 }
 
 // tellHolders speaks only to a terminal: under cron, any output becomes mail.
-func (j *job) tellHolders(ctx context.Context, d *deployment, format string) {
+func (j *job) tellHolders(ctx context.Context, d *endpoint.Deployment, format string) {
 	if !term.IsTerminal(int(os.Stderr.Fd())) {
 		return
 	}
 	holders := "another"
-	if state, err := d.locks.Inspect(ctx, j.key); err == nil {
+	if state, err := d.Locks.Inspect(ctx, j.key); err == nil {
 		holders = describeHolders(state)
 	}
 	say(fmt.Sprintf(format, quote(j.key), holders))

@@ -58,15 +58,3 @@ func TestDoctorNamesAReplicaThatItCannotReach(t *testing.T) {
 		r.start("doctor", "--ttl=1h").exits(0, "unknown clock replica "+replica.Addr+" cannot be reached")
 	}
 }
-
-func TestSkewIsJudgedByWhatTheRoundTripsProve(t *testing.T) {
-	const grace = 100
-	for _, c := range []struct {
-		skew, doubt time.Duration
-		want        verdict
-	}{{0, 1, pass}, {50, 1, pass}, {52, 1, warn}, {100, 1, warn}, {101, 1, fail}, {-52, 1, warn}, {-500, 1, warn}, {120, 110, unknown}, {0, 100, unknown}} {
-		if got := judgeSkew("r", c.skew, c.doubt, grace); got.verdict != c.want {
-			t.Errorf("%+v gave %+v", c, got)
-		}
-	}
-}

@@ -85,24 +85,3 @@ func TestDoctorChecksEveryServerOfAQuorum(t *testing.T) {
 	r.start("doctor").exits(exitRefused, first.Addr+" ok version", second.Addr+" FAIL connection", "use three or five")
 	expectNoKeys(t, first)
 }
-
-func TestEachSettingGetsTheVerdictItDeserves(t *testing.T) {
-	for want, findings := range map[verdict][]finding{
-		pass: {
-			serverInfo{"redis_version": "6.2.0"}.judgeVersion(), serverInfo{"redis_version": "10.0.0"}.judgeVersion(),
-			serverInfo{"aof_enabled": "1", "appendfsync": "always"}.judgePersistence(), judgeQuorum(3, []string{"a", "", ""}),
-		},
-		unknown: {serverInfo{}.judgeVersion(), serverInfo{}.judgeEviction(), serverInfo{}.judgePersistence(), serverInfo{}.judgeReplicas(single)},
-		warn: {
-			serverInfo{"maxmemory_policy": "allkeys-lru", "maxmemory": "0"}.judgeEviction(), serverInfo{"aof_enabled": "0"}.judgePersistence(),
-			serverInfo{"connected_slaves": "0"}.judgeReplicas(sentinel), judgeLatency(200*time.Millisecond, time.Second),
-		},
-		fail: {serverInfo{"redis_version": "6.0.20"}.judgeVersion(), judgeLatency(400*time.Millisecond, time.Second), judgeQuorum(3, []string{"a", "b", "a"})},
-	} {
-		for _, got := range findings {
-			if got.verdict != want {
-				t.Errorf("want %s, got %+v", want, got)
-			}
-		}
-	}
-}

@@ -5,23 +5,18 @@ import (
 	"fmt"
 	"strings"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/limits"
 )
 
-// The library's own limits and default, repeated so that errors can name flags.
-const (
-	defaultTTL  = 20 * time.Second
-	minTTL      = 10 * time.Millisecond
-	maxDuration = 10 * 365 * 24 * time.Hour
-)
-
-var errShortTTL = errors.New("--ttl must be at least " + minTTL.String())
+var errShortTTL = errors.New("--ttl must be at least " + limits.MinTTL.String())
 
 // settleGrace checks a --grace that was given, and otherwise sets the default.
 func settleGrace(grace *durationFlag, given bool, ttl time.Duration) error {
 	if !given {
-		grace.Duration = ttl / 10
+		grace.Duration = limits.DefaultGrace(ttl)
 	}
-	if grace.Duration == 0 || grace.Duration > ttl/2 {
+	if grace.Duration == 0 || grace.Duration > limits.MaxGrace(ttl) {
 		return fmt.Errorf("--grace must be positive, and at most half the TTL of %v", ttl)
 	}
 	return nil
@@ -40,7 +35,7 @@ func (d *durationFlag) Set(text string) error {
 		return errors.New("write seconds, as in 2.5, or a duration, as in 1m30s")
 	case parsed < 0:
 		return errors.New("it must not be negative")
-	case parsed > maxDuration:
+	case parsed > limits.MaxDuration:
 		return errors.New("the most is ten years")
 	}
 	d.Duration = parsed

@@ -11,14 +11,12 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
-var (
-	// credentials matches the part of an argument that may hold a password.
-	credentials = regexp.MustCompile(`(?s)://(.*(?:@|password=).*)`)
-	// A server quotes the arguments of a command that it does not know, even AUTH.
-	echoedArguments = regexp.MustCompile(`, with args beginning with:.*`)
-)
+// credentials matches the part of an argument that may hold a password.
+var credentials = regexp.MustCompile(`(?s)://(.*(?:@|password=).*)`)
 
 // redact removes passwords from text. Errors quote arguments, and a URL can be
 // mistyped into the place of any of them.
@@ -29,12 +27,8 @@ func redact(text string) string {
 			text = strings.NewReplacer(match[1], "***", quoted[1:len(quoted)-1], "***").Replace(text)
 		}
 	}
-	return echoedArguments.ReplaceAllString(text, "")
+	return endpoint.WithoutEcho(text)
 }
-
-// withoutEcho is for an error that more text will follow: an echo has no certain
-// end, so redact would drop that text with it.
-func withoutEcho(err error) string { return echoedArguments.ReplaceAllString(err.Error(), "") }
 
 // A redactingWriter is for what cobra prints by itself.
 type redactingWriter struct{ to io.Writer }

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
 func newRevokeCommand(urls *[]string) *cobra.Command {
@@ -28,35 +29,35 @@ runs out. A key with several holders, or not in watchlock's format, needs --toke
 		if cmd.Flags().Changed("token") && *token == "" {
 			return errors.New("--token is empty")
 		}
-		return withDeployment(*urls, func(d *deployment) error { return revoke(cmd.Context(), d, args[0], *token, *now) })
+		return withDeployment(*urls, func(d *endpoint.Deployment) error { return revoke(cmd.Context(), d, args[0], *token, *now) })
 	}
 	return cmd
 }
 
-func revoke(ctx context.Context, d *deployment, key, token string, now bool) (err error) {
+func revoke(ctx context.Context, d *endpoint.Deployment, key, token string, now bool) (err error) {
 	if token == "" {
 		if token, err = soleHolder(ctx, d, key); err != nil {
 			return err
 		}
 	}
-	evict, outcome := d.locks.Revoke, "revoked %s from %s; the hold ends when it unlocks or its TTL runs out\n"
+	evict, outcome := d.Locks.Revoke, "revoked %s from %s; the hold ends when it unlocks or its TTL runs out\n"
 	if now {
-		evict, outcome = d.locks.Release, "released %s from %s\n"
+		evict, outcome = d.Locks.Release, "released %s from %s\n"
 	}
 	switch err := evict(ctx, key, token); {
 	case errors.Is(err, watchlock.ErrNotHeld):
 		return refusal("%s is not held by %s", quote(key), quote(token))
 	case err != nil:
-		return d.unavailable(err)
+		return unavailable(d, err)
 	}
 	return emit(fmt.Sprintf(outcome, quote(key), quote(token)))
 }
 
-func soleHolder(ctx context.Context, d *deployment, key string) (token string, err error) {
-	state, err := d.locks.Inspect(ctx, key)
+func soleHolder(ctx context.Context, d *endpoint.Deployment, key string) (token string, err error) {
+	state, err := d.Locks.Inspect(ctx, key)
 	switch {
 	case err != nil:
-		return "", d.unavailable(err)
+		return "", unavailable(d, err)
 	case state.Kind == watchlock.KindForeign:
 		return "", refusal("%s is not in watchlock's format and may be ordinary data; if it is a lock, name its value with --token", quote(key))
 	case len(state.Holders) == 0:

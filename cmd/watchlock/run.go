@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/supervise"
 )
 
@@ -39,15 +40,15 @@ The exit status is the command's, or:
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			supervisor := supervise.New(say)
 			defer supervisor.Close() // last, since it may end this process
-			return withDeployment(*urls, func(d *deployment) error { return j.run(cmd.Context(), d, supervisor) })
+			return withDeployment(*urls, func(d *endpoint.Deployment) error { return j.run(cmd.Context(), d, supervisor) })
 		},
 	}
 	j.declareFlags(cmd.Flags())
 	return cmd
 }
 
-func (j *job) run(ctx context.Context, d *deployment, supervisor *supervise.Supervisor) error {
-	if d.isQuorum() && (j.shared || j.limit > 0) {
+func (j *job) run(ctx context.Context, d *endpoint.Deployment, supervisor *supervise.Supervisor) error {
+	if d.IsQuorum() && (j.shared || j.limit > 0) {
 		return errors.New("--shared and --limit do not work on a quorum")
 	}
 	path, err := exec.LookPath(j.command[0])

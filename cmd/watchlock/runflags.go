@@ -2,11 +2,13 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"slices"
-	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/watchlock/watchlock/internal/limits"
 )
 
 // A job is what one "watchlock run" was asked to do.
@@ -23,7 +25,7 @@ type job struct {
 }
 
 func (j *job) declareFlags(flags *pflag.FlagSet) {
-	j.ttl.Duration = defaultTTL
+	j.ttl.Duration = limits.DefaultTTL
 	flags.BoolVarP(&j.nonblock, "nonblock", "n", false, "give up at once if the lock is busy")
 	flags.VarP(&j.wait, "wait", "w", "give up if the lock is still busy after this long")
 	flags.IntVarP(&j.conflictStatus, "conflict-exit-code", "E", exitRefused, "the exit `status` on giving up")
@@ -50,7 +52,7 @@ func (j *job) parse(cmd *cobra.Command, args []string) error {
 	if given("wait") && j.wait.Duration == 0 {
 		j.nonblock = true
 	}
-	tooShort := func(d durationFlag) bool { return d.Duration > 0 && d.Duration < time.Millisecond }
+	tooShort := func(d durationFlag) bool { return d.Duration > 0 && d.Duration < limits.MinDuration }
 	switch {
 	case j.key == "":
 		return errEmptyKey
@@ -60,10 +62,10 @@ func (j *job) parse(cmd *cobra.Command, args []string) error {
 		return errors.New("--limit must be at least 1")
 	case given("limit") && j.shared:
 		return errors.New("--shared and --limit are different kinds of lock: choose one")
-	case j.ttl.Duration < minTTL:
+	case j.ttl.Duration < limits.MinTTL:
 		return errShortTTL
 	case tooShort(j.minHold) || tooShort(j.maxHold):
-		return errors.New("--min-hold and --max-hold must be 0 or at least 1ms")
+		return fmt.Errorf("--min-hold and --max-hold must be 0 or at least %v", limits.MinDuration)
 	}
 	return settleGrace(&j.grace, given("grace"), j.ttl.Duration)
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
 func newStatusCommand(urls *[]string) *cobra.Command {
@@ -18,11 +19,11 @@ func newStatusCommand(urls *[]string) *cobra.Command {
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON object")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return withDeployment(*urls, func(d *deployment) error {
-			state, err := d.locks.Inspect(cmd.Context(), args[0])
+		return withDeployment(*urls, func(d *endpoint.Deployment) error {
+			state, err := d.Locks.Inspect(cmd.Context(), args[0])
 			switch {
 			case err != nil:
-				return d.unavailable(err)
+				return unavailable(d, err)
 			case *asJSON:
 				return emitJSON(newLockJSON(state))
 			}
@@ -44,11 +45,11 @@ It scans the whole keyspace, and shows only locks in watchlock's own format.`,
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON array")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return withDeployment(*urls, func(d *deployment) error {
+		return withDeployment(*urls, func(d *endpoint.Deployment) error {
 			var states []watchlock.State
-			for state, err := range d.locks.List(cmd.Context(), strings.Join(args, "")) {
+			for state, err := range d.Locks.List(cmd.Context(), strings.Join(args, "")) {
 				if err != nil {
-					return d.unavailable(err)
+					return unavailable(d, err)
 				}
 				states = append(states, state)
 			}

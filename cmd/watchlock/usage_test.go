@@ -36,16 +36,6 @@ func TestBadUsageNamesItsCause(t *testing.T) {
 	}
 }
 
-func TestThereIsNoDefaultServer(t *testing.T) {
-	t.Setenv("REDIS_URL", "")
-	if _, err := openDeployment(nil); err == nil || !strings.Contains(err.Error(), "no server") {
-		t.Errorf("without a URL: %v", err)
-	}
-	if _, err := parseEndpoint("redis:///0"); err == nil {
-		t.Error("a URL without a host was accepted")
-	}
-}
-
 func TestDurationsAreSecondsOrHaveUnits(t *testing.T) {
 	for text, want := range map[string]time.Duration{"30": 30 * time.Second, ".25": 250 * time.Millisecond, "1m30s": 90 * time.Second, "0": 0} {
 		var d durationFlag
@@ -95,17 +85,6 @@ func TestPasswordsAreNeverPrinted(t *testing.T) {
 	check(exitUsage, "list", "---url="+r.url)
 	check(exitUsage, "list", "-a"+secret)
 	check(exitUsage, "doctor", "--ttl", "redis://:\""+secret+"@"+addr)
-
-	// These are only parsed, since a mistake would make a host of the password.
-	for _, url := range []string{
-		"redis://:hunter2%zz@" + addr, "redis://:hunter2/x@" + addr, "redis://hunter2:1#x@" + addr,
-		"redis://hunter2:1?client_name=@" + addr, "redis://user:hunter2", "user:hunter2@" + addr,
-		"redis+sentinel://" + addr + "?master_name=m&password=x&hunter2",
-	} {
-		if _, err := parseEndpoint(url); err == nil || strings.Contains(err.Error(), secret) {
-			t.Errorf("%s gave %v", url, err)
-		}
-	}
 	if line := safeLine("ERR unknown command 'auth', with args beginning with: 'hunter2'"); strings.Contains(line, secret) {
 		t.Errorf("a server's echo was kept: %s", line)
 	}

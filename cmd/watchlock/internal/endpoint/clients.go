@@ -1,4 +1,4 @@
-package main
+package endpoint
 
 import (
 	"context"
@@ -7,24 +7,24 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-func (e endpoint) newClient() redis.UniversalClient {
-	switch e.topology {
-	case cluster:
+func (e Endpoint) newClient() redis.UniversalClient {
+	switch e.Topology {
+	case Cluster:
 		return redis.NewClusterClient(e.cluster)
-	case sentinel:
+	case Sentinel:
 		return redis.NewFailoverClient(e.sentinel)
 	}
 	return redis.NewClient(e.single)
 }
 
-// newNodeClient returns a client for one data server of the endpoint, such as a
+// NewNodeClient returns a client for one data server of the endpoint, such as a
 // replica, with the endpoint's user and TLS settings.
-func (e endpoint) newNodeClient(addr string) *redis.Client {
+func (e Endpoint) NewNodeClient(addr string) *redis.Client {
 	o := oneTryOptions(addr)
-	switch e.topology {
-	case cluster:
+	switch e.Topology {
+	case Cluster:
 		o.Username, o.Password, o.TLSConfig = e.cluster.Username, e.cluster.Password, e.cluster.TLSConfig
-	case sentinel:
+	case Sentinel:
 		o.Username, o.Password, o.TLSConfig = e.sentinel.Username, e.sentinel.Password, e.sentinel.TLSConfig
 	default:
 		o.Username, o.Password, o.TLSConfig = e.single.Username, e.single.Password, e.single.TLSConfig
@@ -32,8 +32,8 @@ func (e endpoint) newNodeClient(addr string) *redis.Client {
 	return redis.NewClient(o)
 }
 
-// sentinelReplicas returns the replicas that the first sentinel to answer knows.
-func (e endpoint) sentinelReplicas(ctx context.Context) (addrs []string) {
+// SentinelReplicas returns the replicas that the first sentinel to answer knows.
+func (e Endpoint) SentinelReplicas(ctx context.Context) (addrs []string) {
 	for _, addr := range e.sentinel.SentinelAddrs {
 		o := oneTryOptions(addr)
 		o.Username, o.Password, o.TLSConfig = e.sentinel.SentinelUsername, e.sentinel.SentinelPassword, e.sentinel.TLSConfig

@@ -1,4 +1,4 @@
-package main
+package endpoint
 
 import (
 	"context"
@@ -14,23 +14,30 @@ import (
 // A sentinel knows none of these. Redis 6.2 quotes them with backticks.
 var unknownDataCommand = regexp.MustCompile(`unknown command .(evalsha|eval|scan)\b`)
 
-// hint says what to change when err suggests that the URL does not fit the
+// A server quotes the arguments of a command that it does not know, even AUTH.
+var echoedArguments = regexp.MustCompile(`, with args beginning with:.*`)
+
+// WithoutEcho removes the arguments that a server has quoted in an error. An echo
+// has no certain end, so the rest of the line goes with it.
+func WithoutEcho(text string) string { return echoedArguments.ReplaceAllString(text, "") }
+
+// Hint says what to change when err suggests that the URL does not fit the
 // server, since the client's own words for that are as bare as "EOF".
-func (e endpoint) hint(err error) string {
+func (e Endpoint) Hint(err error) string {
 	text := err.Error()
 	_, moved := redis.IsMovedError(err)
 	switch {
-	case moved && e.topology != cluster:
+	case moved && e.Topology != Cluster:
 		return "it is a cluster node: write redis+cluster://"
-	case e.topology == cluster && strings.Contains(text, "cluster support disabled"):
+	case e.Topology == Cluster && strings.Contains(text, "cluster support disabled"):
 		return "it is not a cluster node: leave out +cluster"
-	case e.topology == single && unknownDataCommand.MatchString(text):
+	case e.Topology == Single && unknownDataCommand.MatchString(text):
 		return "if it is a sentinel, write redis+sentinel:// and ?master_name=NAME"
-	case e.topology == sentinel && strings.Contains(text, "unknown command"):
+	case e.Topology == Sentinel && strings.Contains(text, "unknown command"):
 		return "if it is not a sentinel, leave out +sentinel"
-	case e.topology == sentinel && strings.Contains(text, redis.Nil.Error()):
+	case e.Topology == Sentinel && strings.Contains(text, redis.Nil.Error()):
 		return "the sentinel does not know that master_name"
-	case e.topology == sentinel && (strings.Contains(text, "NOAUTH") || strings.Contains(text, "WRONGPASS")):
+	case e.Topology == Sentinel && (strings.Contains(text, "NOAUTH") || strings.Contains(text, "WRONGPASS")):
 		return "the sentinels' password goes before the @, and the data servers' in the password option"
 	case !e.tls && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
 		return "if it needs TLS, begin the URL with rediss"

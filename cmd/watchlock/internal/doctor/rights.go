@@ -1,4 +1,4 @@
-package main
+package doctor
 
 import (
 	"cmp"
@@ -12,25 +12,26 @@ import (
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/internal/keyname"
+	"github.com/watchlock/watchlock/internal/limits"
 	"github.com/watchlock/watchlock/scripts"
 )
 
 // Rights are checked by using them: few users may ask the ACL, and providers
 // restrict commands in other ways too.
 
-func (e *exam) checkLocking(ctx context.Context, prefix string) finding {
+func (e *exam) checkLocking(ctx context.Context, prefix string) Finding {
 	const check = "locking"
 	key, found := e.probeKey(ctx, prefix)
 	if !found {
-		return finding{check, unknown, "no key with this prefix lives on this primary"}
+		return Finding{check, Unknown, "no key with this prefix lives on this primary"}
 	}
 	switch err := e.useLocks(ctx, key); {
 	case err == nil:
-		return finding{check, pass, "took, renewed, handed over, revoked and released a lock"}
+		return Finding{check, Pass, "took, renewed, handed over, revoked and released a lock"}
 	case redis.IsPermissionError(err) || redis.HasErrorPrefix(err, "The user executing") || redis.HasErrorPrefix(err, "Error running script"):
-		return finding{check, fail, advise(err, "grant that right or, if the user may touch only some keys, give --prefix")}
+		return Finding{check, Fail, advise(err, "grant that right or, if the user may touch only some keys, give --prefix")}
 	default:
-		return finding{check, fail, advise(err, e.endpoint.hint(err))}
+		return Finding{check, Fail, advise(err, e.endpoint.Hint(err))}
 	}
 }
 
@@ -73,7 +74,7 @@ func (e *exam) useMutex(ctx context.Context, locks *watchlock.Manager, key strin
 	}
 	// The watchdog's own renewal would take a third of the TTL to come.
 	token := mu.Lease().Token()
-	err := e.client.Eval(ctx, scripts.Extend, []string{key}, token, 2*defaultTTL.Milliseconds()).Err()
+	err := e.client.Eval(ctx, scripts.Extend, []string{key}, token, 2*limits.DefaultTTL.Milliseconds()).Err()
 	if err == nil {
 		err = locks.Revoke(ctx, key, token)
 	}
@@ -107,31 +108,31 @@ func (e *exam) useQueue(ctx context.Context, locks *watchlock.Manager, key strin
 	return cmp.Or(err, <-waited)
 }
 
-func (e *exam) checkListing(ctx context.Context, prefix string) finding {
+func (e *exam) checkListing(ctx context.Context, prefix string) Finding {
 	const check = "listing"
 	if err := e.node.Scan(ctx, 0, "", 1).Err(); err != nil {
-		return finding{check, warn, advise(err, "grant +scan +strlen for 'watchlock list'")}
+		return Finding{check, Warn, advise(err, "grant +scan +strlen for 'watchlock list'")}
 	}
 	// Inspecting needs this one right more than locking does.
 	if key, found := e.probeKey(ctx, prefix); found {
 		if err := e.client.StrLen(ctx, key).Err(); err != nil {
-			return finding{check, warn, advise(err, "grant +strlen on lock keys for 'watchlock status', 'list' and 'revoke'")}
+			return Finding{check, Warn, advise(err, "grant +strlen on lock keys for 'watchlock status', 'list' and 'revoke'")}
 		}
 	}
-	return finding{check, pass, "may scan and inspect"}
+	return Finding{check, Pass, "may scan and inspect"}
 }
 
-func (e *exam) checkChannels(ctx context.Context) finding {
+func (e *exam) checkChannels(ctx context.Context) Finding {
 	const check = "channels"
 	channel := "watchlock:" + rand.Text()
 	subscription := e.node.Subscribe(ctx, channel)
 	defer subscription.Close()
-	_, err := subscription.ReceiveTimeout(ctx, cleanupPatience) // Subscribe itself reports no refusal
+	_, err := subscription.ReceiveTimeout(ctx, limits.RequestTimeout(limits.DefaultTTL)) // Subscribe itself reports no refusal
 	if err == nil {
 		err = e.node.Publish(ctx, channel, "").Err()
 	}
 	if err != nil {
-		return finding{check, warn, advise(err, "waiters will poll, so grant &watchlock:* +subscribe +publish for prompt hand-overs")}
+		return Finding{check, Warn, advise(err, "waiters will poll, so grant &watchlock:* +subscribe +publish for prompt hand-overs")}
 	}
-	return finding{check, pass, "may subscribe and publish on watchlock:*"}
+	return Finding{check, Pass, "may subscribe and publish on watchlock:*"}
 }

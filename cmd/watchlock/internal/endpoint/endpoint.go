@@ -1,4 +1,6 @@
-package main
+// Package endpoint turns the command's URLs into Redis clients and a Manager,
+// without ever putting a password into an error.
+package endpoint
 
 import (
 	"errors"
@@ -28,18 +30,20 @@ var (
 	strayDelimiter = regexp.MustCompile(`(?s)#|://[^/?]*[/?].*@`)
 )
 
-type topology string
+// A Topology is how the servers behind one URL are arranged.
+type Topology string
 
+// The topologies, as they follow the "+" in a URL's scheme.
 const (
-	single   topology = ""
-	cluster  topology = "cluster"
-	sentinel topology = "sentinel"
+	Single   Topology = ""
+	Cluster  Topology = "cluster"
+	Sentinel Topology = "sentinel"
 )
 
-// An endpoint is what one URL names.
-type endpoint struct {
-	name     string // safe to print
-	topology topology
+// An Endpoint is what one URL names.
+type Endpoint struct {
+	Name     string // safe to print
+	Topology Topology
 	tls      bool
 
 	// One of these is set, as the topology says.
@@ -48,30 +52,30 @@ type endpoint struct {
 	sentinel *redis.FailoverOptions
 }
 
-func parseEndpoint(text string) (endpoint, error) {
+func parse(text string) (Endpoint, error) {
 	if !schemes.MatchString(text) {
-		return endpoint{}, errors.New("it must begin with redis://, redis+cluster:// or redis+sentinel://, the same with rediss, or unix://")
+		return Endpoint{}, errors.New("it must begin with redis://, redis+cluster:// or redis+sentinel://, the same with rediss, or unix://")
 	}
 	u, err := url.Parse(text)
 	if err != nil || strayDelimiter.MatchString(text) {
-		return endpoint{}, errors.New("it is malformed: check the host and port, and percent-encode any of @ / ? # % and space in the password")
+		return Endpoint{}, errors.New("it is malformed: check the host and port, and percent-encode any of @ / ? # % and space in the password")
 	}
 	scheme, kind, _ := strings.Cut(u.Scheme, "+")
 	u.Scheme = scheme
-	e := endpoint{name: u.Host, topology: topology(kind), tls: scheme == "rediss"}
+	e := Endpoint{Name: u.Host, Topology: Topology(kind), tls: scheme == "rediss"}
 	switch {
 	case scheme == "unix" && (u.Path == "" || u.Host != ""):
-		return endpoint{}, errors.New("it needs the socket's full path, as in unix:///run/redis.sock")
+		return Endpoint{}, errors.New("it needs the socket's full path, as in unix:///run/redis.sock")
 	case scheme == "unix":
-		e.name = u.Path
+		e.Name = u.Path
 	case u.Hostname() == "":
-		return endpoint{}, errors.New("it names no host")
+		return Endpoint{}, errors.New("it names no host")
 	case !database.MatchString(u.Path):
-		return endpoint{}, errors.New("its path is not a database number")
-	case e.topology == cluster && strings.Trim(u.Path, "/0") != "":
-		return endpoint{}, errors.New("a cluster has only database 0")
-	case e.topology == sentinel && u.Query().Get("master_name") == "":
-		return endpoint{}, errors.New("a Sentinel URL needs ?master_name=NAME")
+		return Endpoint{}, errors.New("its path is not a database number")
+	case e.Topology == Cluster && strings.Trim(u.Path, "/0") != "":
+		return Endpoint{}, errors.New("a cluster has only database 0")
+	case e.Topology == Sentinel && u.Query().Get("master_name") == "":
+		return Endpoint{}, errors.New("a Sentinel URL needs ?master_name=NAME")
 	}
 
 	// Options are added one by one, so that a bad one can be named by its place.
@@ -81,17 +85,17 @@ func parseEndpoint(text string) (endpoint, error) {
 		u.RawQuery += "&" + option
 		_, malformed := url.ParseQuery(option) // go-redis would pass over it
 		if err := e.parseOptions(u.String()); err != nil || malformed != nil {
-			return endpoint{}, fmt.Errorf(`option %d after the "?" is unknown or unsupported here, or has a bad value`, i+1)
+			return Endpoint{}, fmt.Errorf(`option %d after the "?" is unknown or unsupported here, or has a bad value`, i+1)
 		}
 	}
 	return e, nil
 }
 
-func (e *endpoint) parseOptions(text string) (err error) {
-	switch e.topology {
-	case cluster:
+func (e *Endpoint) parseOptions(text string) (err error) {
+	switch e.Topology {
+	case Cluster:
 		e.cluster, err = redis.ParseClusterURL(text)
-	case sentinel:
+	case Sentinel:
 		e.sentinel, err = redis.ParseFailoverURL(text)
 		if err == nil && (e.sentinel.ReplicaOnly || e.sentinel.RouteByLatency || e.sentinel.RouteRandomly) {
 			err = errors.New("locks live on the primary")

@@ -1,4 +1,4 @@
-package main
+package doctor
 
 import (
 	"context"
@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
 // A key's expiry is replicated as a date. A replica whose clock is ahead therefore
@@ -19,9 +21,9 @@ import (
 // between that and a second holder.
 
 // checkClocks returns a finding for each replica.
-func (e *exam) checkClocks(ctx context.Context, grace time.Duration) []finding {
+func (e *exam) checkClocks(ctx context.Context, grace time.Duration) []Finding {
 	addrs := e.replicas(ctx)
-	findings := make([]finding, len(addrs))
+	findings := make([]Finding, len(addrs))
 	var running sync.WaitGroup
 	for i, addr := range addrs {
 		running.Go(func() { findings[i] = e.checkClock(ctx, addr, grace) })
@@ -30,18 +32,18 @@ func (e *exam) checkClocks(ctx context.Context, grace time.Duration) []finding {
 	return findings
 }
 
-func (e *exam) checkClock(ctx context.Context, addr string, grace time.Duration) finding {
+func (e *exam) checkClock(ctx context.Context, addr string, grace time.Duration) Finding {
 	const check, remedy = "clock", "make sure by other means that the two clocks agree"
-	replica := e.endpoint.newNodeClient(addr)
+	replica := e.endpoint.NewNodeClient(addr)
 	defer replica.Close()
 	epoch := time.Now()
 	ours, err := readClock(ctx, e.node, epoch)
 	if err != nil {
-		return finding{check, unknown, "the primary's clock cannot be compared with that of replica " + addr + ": " + advise(err, remedy)}
+		return Finding{check, Unknown, "the primary's clock cannot be compared with that of replica " + addr + ": " + advise(err, remedy)}
 	}
 	theirs, err := readClock(ctx, replica, epoch)
 	if err != nil {
-		return finding{check, unknown, "replica " + addr + " cannot be reached, or will not tell the time: " + advise(err, remedy)}
+		return Finding{check, Unknown, "replica " + addr + " cannot be reached, or will not tell the time: " + advise(err, remedy)}
 	}
 	return judgeSkew(addr, theirs.offset-ours.offset, theirs.doubt+ours.doubt, grace)
 }
@@ -66,23 +68,23 @@ func readClock(ctx context.Context, server redis.UniversalClient, epoch time.Tim
 	return best, nil
 }
 
-func judgeSkew(addr string, skew, doubt, grace time.Duration) finding {
+func judgeSkew(addr string, skew, doubt, grace time.Duration) Finding {
 	const remedy = "; synchronise the servers' clocks"
 	direction := "ahead"
 	if skew < 0 {
 		direction = "behind"
 	}
-	f := finding{"clock", pass, fmt.Sprintf("replica %s is %v %s, give or take %v, against a grace of %v",
+	f := Finding{"clock", Pass, fmt.Sprintf("replica %s is %v %s, give or take %v, against a grace of %v",
 		addr, skew.Abs().Round(time.Microsecond), direction, doubt.Round(time.Microsecond), grace)}
 	switch {
 	case skew-doubt >= grace:
-		f.verdict, f.detail = fail, f.detail+"; its promotion would let a second holder in"+remedy
+		f.Verdict, f.Detail = Fail, f.Detail+"; its promotion would let a second holder in"+remedy
 	case skew-doubt > grace/2:
-		f.verdict, f.detail = warn, f.detail+"; its promotion would leave a holder little time to stop"+remedy
+		f.Verdict, f.Detail = Warn, f.Detail+"; its promotion would leave a holder little time to stop"+remedy
 	case -skew-doubt > grace/2:
-		f.verdict, f.detail = warn, f.detail+"; its promotion would leave the other server that far ahead, and fences could fall"+remedy
+		f.Verdict, f.Detail = Warn, f.Detail+"; its promotion would leave the other server that far ahead, and fences could fall"+remedy
 	case skew.Abs()+doubt >= grace:
-		f.verdict, f.detail = unknown, f.detail+"; the round trips are too slow to tell, so run doctor closer to the servers"
+		f.Verdict, f.Detail = Unknown, f.Detail+"; the round trips are too slow to tell, so run doctor closer to the servers"
 	}
 	return f
 }
@@ -91,11 +93,11 @@ func judgeSkew(addr string, skew, doubt, grace time.Duration) finding {
 // promote one are asked first, since INFO leaves out any that is disconnected.
 func (e *exam) replicas(ctx context.Context) []string {
 	var addrs []string
-	switch e.endpoint.topology {
-	case cluster:
+	switch e.endpoint.Topology {
+	case endpoint.Cluster:
 		addrs = clusterReplicas(e.node.ClusterNodes(ctx).Val())
-	case sentinel:
-		addrs = e.endpoint.sentinelReplicas(ctx)
+	case endpoint.Sentinel:
+		addrs = e.endpoint.SentinelReplicas(ctx)
 	}
 	if len(addrs) == 0 {
 		addrs = e.info.connectedReplicas()

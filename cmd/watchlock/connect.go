@@ -1,0 +1,18 @@
+package main
+
+import "github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
+
+// withDeployment opens the Redis that the command line names, for the time of use.
+func withDeployment(urls []string, use func(*endpoint.Deployment) error) error {
+	d, err := endpoint.Open(urls)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	return use(d)
+}
+
+// unavailable reports that Redis did not answer a request, or refused it.
+func unavailable(d *endpoint.Deployment, err error) error {
+	return exitError{exitUnavailable, d.Explain(err)}
+}

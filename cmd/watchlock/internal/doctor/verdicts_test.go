@@ -1,0 +1,41 @@
+package doctor
+
+import (
+	"testing"
+	"time"
+
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
+)
+
+func TestEachSettingGetsTheVerdictItDeserves(t *testing.T) {
+	for want, findings := range map[Verdict][]Finding{
+		Pass: {
+			serverInfo{"redis_version": "6.2.0"}.judgeVersion(), serverInfo{"redis_version": "10.0.0"}.judgeVersion(),
+			serverInfo{"aof_enabled": "1", "appendfsync": "always"}.judgePersistence(), judgeQuorum(3, []string{"a", "", ""}),
+		},
+		Unknown: {serverInfo{}.judgeVersion(), serverInfo{}.judgeEviction(), serverInfo{}.judgePersistence(), serverInfo{}.judgeReplicas(endpoint.Single)},
+		Warn: {
+			serverInfo{"maxmemory_policy": "allkeys-lru", "maxmemory": "0"}.judgeEviction(), serverInfo{"aof_enabled": "0"}.judgePersistence(),
+			serverInfo{"connected_slaves": "0"}.judgeReplicas(endpoint.Sentinel), judgeLatency(200*time.Millisecond, time.Second),
+		},
+		Fail: {serverInfo{"redis_version": "6.0.20"}.judgeVersion(), judgeLatency(400*time.Millisecond, time.Second), judgeQuorum(3, []string{"a", "b", "a"})},
+	} {
+		for _, got := range findings {
+			if got.Verdict != want {
+				t.Errorf("want %s, got %+v", want, got)
+			}
+		}
+	}
+}
+
+func TestSkewIsJudgedByWhatTheRoundTripsProve(t *testing.T) {
+	const grace = 100
+	for _, c := range []struct {
+		skew, doubt time.Duration
+		want        Verdict
+	}{{0, 1, Pass}, {50, 1, Pass}, {52, 1, Warn}, {100, 1, Warn}, {101, 1, Fail}, {-52, 1, Warn}, {-500, 1, Warn}, {120, 110, Unknown}, {0, 100, Unknown}} {
+		if got := judgeSkew("r", c.skew, c.doubt, grace); got.Verdict != c.want {
+			t.Errorf("%+v gave %+v", c, got)
+		}
+	}
+}

@@ -1,0 +1,30 @@
+package endpoint
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestThereIsNoDefaultServer(t *testing.T) {
+	t.Setenv("REDIS_URL", "")
+	if _, err := Open(nil); err == nil || !strings.Contains(err.Error(), "no server") {
+		t.Errorf("without a URL: %v", err)
+	}
+	if _, err := parse("redis:///0"); err == nil {
+		t.Error("a URL without a host was accepted")
+	}
+}
+
+func TestABadURLIsRefusedWithoutItsPassword(t *testing.T) {
+	const secret, addr = "hunter2", "127.0.0.1:6379"
+	// These are only parsed, since a mistake would make a host of the password.
+	for _, url := range []string{
+		"redis://:hunter2%zz@" + addr, "redis://:hunter2/x@" + addr, "redis://hunter2:1#x@" + addr,
+		"redis://hunter2:1?client_name=@" + addr, "redis://user:hunter2", "user:hunter2@" + addr,
+		"redis+sentinel://" + addr + "?master_name=m&password=x&hunter2",
+	} {
+		if _, err := parse(url); err == nil || strings.Contains(err.Error(), secret) {
+			t.Errorf("%s gave %v", url, err)
+		}
+	}
+}
