@@ -2,10 +2,14 @@ package simulator
 
 import (
 	"cmp"
+	"flag"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 )
+
+var only = flag.String("sim.checks", "", "run only the checks with these `names`, separated by |")
 
 // A check is one property of a history. It calls fail for each breach.
 type check struct {
@@ -54,7 +58,7 @@ type violation struct {
 // check returns the first breach of each check, the earliest first.
 func (h *History) check() (found []violation) {
 	for _, c := range checks {
-		if h.excused(c.name) {
+		if h.excused(c.name) || *only != "" && !slices.Contains(strings.Split(*only, "|"), c.name) {
 			continue
 		}
 		first := violation{at: Never}

@@ -178,7 +178,6 @@ func (w *world) schedule(f *Fault) {
 		w.note(nil, false, "FAULT %v", f)
 		w.active = append(w.active, f)
 		if f.Kind.begin != nil {
-			w.struck[f.Kind]++
 			f.Kind.begin(w, f)
 		}
 	})

@@ -21,8 +21,7 @@ type History struct {
 	keys      []string
 	truth     map[string][]record // for each key, a record for each server
 	lives     []life              // for each worker
-	struck    map[*FaultKind]int
-	leftovers []string // what was still there when all should have been quiet
+	leftovers []string            // what was still there when all should have been quiet
 	timeline  []line
 }
 

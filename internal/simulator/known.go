@@ -14,11 +14,12 @@ var knownFaults = []struct {
 	check string
 	when  func(*History) bool
 }{
-	{"true ErrLost", withFault()},           // a release that arrives after the key has expired
-	{"true Release", withFault()},           // nil for any token after a lost reply
-	{"harmless refusal", releasesAWaiter},   // the waiter loses its place
-	{"order of arrival", releasesAWaiter},   // likewise
-	{"persistence", withFault(OutOfMemory)}, // Lead returns
+	{"true ErrLost", withFault()},                                    // a release that arrives after the key has expired
+	{"true Release", withFault()},                                    // nil for any token after a lost reply
+	{"harmless refusal", releasesAWaiter},                            // the waiter loses its place
+	{"order of arrival", releasesAWaiter},                            // likewise
+	{"persistence", withFault(OutOfMemory)},                          // Lead returns
+	{"clean-up", withFault(TryAgain, ReadOnly, NoReplicas, Misconf)}, // a failed waiter keeps its place
 }
 
 // withFault matches the runs that have one of these kinds of fault or, with none given, any.

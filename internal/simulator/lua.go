@@ -102,7 +102,7 @@ func (in *interpreter) call(raise bool) int {
 		command[i] = in.CheckString(i + 1)
 	}
 	command[0] = strings.ToUpper(command[0])
-	reply := in.server.execute(command, true)
+	reply := in.server.execute(command)
 	value, _ := in.decode(reply)
 	if raise && reply[0] == '-' {
 		in.Error(value, 0)

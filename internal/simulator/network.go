@@ -65,7 +65,6 @@ func (l *link) route(kind packetKind, position int) (p packet, arrival time.Dura
 		before := p
 		if f.Kind.strike(f, &p); p != before {
 			l.note(l.worker, true, "%s strikes a %v with s%d", f.Kind.Name, kind, l.server.id)
-			l.struck[f.Kind]++
 		}
 	}
 	arrival = now + l.delay + scale(l.delay, l.Jitter*fraction(place)) + p.late

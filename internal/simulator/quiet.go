@@ -7,33 +7,53 @@ import (
 )
 
 // checkCleanUp: a failed call, or a hold that was let go, leaves no token and no
-// place in a queue. That takes a few round trips or, if faults pass while the
-// release is still being repeated, the recovery time after them.
+// place in a queue. That takes a few round trips or, after a fault, the recovery
+// time. A release is repeated for one TTL, so what outlasts that is left to lapse.
 func checkCleanUp(h *History, fail failFunc) {
 	for _, c := range h.Calls {
-		if c.Action.mode == takesNothing || h.owner(c.Label) != c {
-			continue
-		}
-		first := h.Calls[slices.IndexFunc(h.Calls, func(other *Call) bool { return other.Label == c.Label })]
-		if first != c && c.Shared {
-			continue // the last to begin may not be the last to finish
+		calls := slices.DeleteFunc(slices.Clone(h.Calls), func(other *Call) bool { return other.Label != c.Label })
+		if c.Action.mode == takesNothing || slices.ContainsFunc(calls, func(other *Call) bool { return other.finished() > c.finished() }) {
+			continue // the last of those with one label stands for all
 		}
 		due := c.finished() + h.bounds.prompt
-		if !h.calm(c.Worker, first.Began, due) {
+		calm := h.calm(c.Worker, calls[0].Began, due)
+		if !calm {
 			due = h.recovered(c.Worker, c.finished())
-			if first != c || due > c.finished()+c.Options.TTL || h.lives[c.Worker].closed < due {
+			// A server that missed a Detach keeps the token in place of the marker.
+			if h.lives[c.Worker].closed < due || c.Action == Detach && c.Hold != nil && c.Hold.Err == nil && h.Servers > 1 {
 				continue
 			}
 		}
-		owned := func(e entry) bool { return label(e.stored) == c.Label && e.stored == token(e.stored) }
 		for _, key := range c.Keys {
 			for server, r := range h.truth[key] {
-				if s := r.at(due).state(due); count(s.holders, owned)+count(s.waiters, owned) > 0 {
-					fail(due, "%v was over at %v, but its token is still at %q on s%d", c, c.finished(), key, server)
+				s := r.at(due).state(due)
+				for _, e := range slices.Concat(s.holders, s.waiters) {
+					if label(e.stored) == c.Label && e.stored == token(e.stored) && (calm || due <= h.givenUp(e.stored, c)+c.Options.TTL) {
+						fail(due, "%v was over at %v, but %s is still at %q on s%d", c, c.finished(), e.stored, key, server)
+					}
 				}
 			}
 		}
 	}
+}
+
+// givenUp returns a time no later than when a token of the call was given up. A
+// call that starts over takes a new token, and when it does so cannot be seen.
+func (h *History) givenUp(stored string, c *Call) time.Duration {
+	first, others := Never, false
+	for _, r := range h.Requests {
+		for _, arg := range r.Command {
+			if arg == stored {
+				first = min(first, r.At)
+			} else if label(arg) == c.Label && arg == token(arg) {
+				others = true
+			}
+		}
+	}
+	if others && (c.Hold == nil || c.Hold.Token != stored) {
+		return first
+	}
+	return c.finished()
 }
 
 // recovered returns the first time at which the worker has had the recovery time

@@ -25,7 +25,7 @@ var (
 )
 
 // replays is how often a seed is tried before it counts as passing.
-const replays = 20
+const replays = 100
 
 func TestMain(m *testing.M) {
 	logging.Disable() // go-redis logs every failed dial
@@ -93,7 +93,7 @@ func runSeeds(t *testing.T, first, count uint64) (sum tally) {
 			report = h.verdicts(found)
 		}
 		t.Errorf("replay with: go test ./internal/simulator -run TestSeeds -sim.seed=%d\n%s", seed, report)
-		if t.Failed() && flag.Lookup("test.failfast").Value.String() == "true" {
+		if flag.Lookup("test.failfast").Value.String() == "true" {
 			break
 		}
 	}

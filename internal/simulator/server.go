@@ -52,7 +52,7 @@ func (s *server) serve(c *conn, command []string) string {
 	}
 	s.tick()
 	s.client, s.wrote = c, false
-	reply := s.execute(command, false)
+	reply := s.execute(command)
 	s.note(c.link.worker, true, "s%d runs %v: %v", s.id, wireCommand(command), wireReply(reply))
 	if s.wrote {
 		s.observe(c.link.worker.id, command)
@@ -62,10 +62,9 @@ func (s *server) serve(c *conn, command []string) string {
 
 // An operation is a command, as a fault that may refuse it sees it.
 type operation struct {
-	command  []string
-	inScript bool
-	writes   bool
-	grows    bool // it may need memory, and is its script's first write
+	command []string
+	writes  bool
+	grows   bool // it may need memory, and is its script's first write
 }
 
 var (
@@ -73,9 +72,9 @@ var (
 	dataless = []string{"PING", "ECHO", "TIME", "INFO", "WAIT", "EVAL", "EVALSHA", "SCRIPT", "PUBLISH", "SUBSCRIBE", "UNSUBSCRIBE"}
 )
 
-func (s *server) execute(command []string, inScript bool) string {
+func (s *server) execute(command []string) string {
 	name, commands := command[0], s.data.Server()
-	op := operation{command: command, inScript: inScript, grows: !s.wrote && slices.Contains(growing, name)}
+	op := operation{command: command, grows: !s.wrote && slices.Contains(growing, name)}
 	op.writes = !slices.Contains(dataless, name) && !commands.IsReadOnlyCommand(name)
 	if refusal := s.refusal(op); refusal != "" {
 		return errorReply(refusal)
@@ -107,7 +106,6 @@ func (s *server) refusal(op operation) string {
 	for _, f := range s.active {
 		if f.Kind.refuses != nil && f.covers(l) && f.Kind.refuses(op) {
 			s.disturb(l.worker, s.now())
-			s.struck[f.Kind]++
 			return f.Kind.refusal
 		}
 	}

@@ -36,9 +36,9 @@ type world struct {
 	routines int // that have yet to finish
 }
 
-func play(t *testing.T, s Scenario) *History {
+func play(t *testing.T, s Scenario) (h *History) {
 	s.Servers = max(s.Servers, 1)
-	h := &History{Scenario: s, bounds: boundsOf(&s), truth: map[string][]record{}, struck: map[*FaultKind]int{}}
+	h = &History{Scenario: s, bounds: boundsOf(&s), truth: map[string][]record{}}
 	defer func() {
 		// synctest panics if goroutines outlast the bubble. The quiet check names them.
 		if len(h.leftovers) > 0 {

@@ -1,0 +1,116 @@
+package simulator
+
+import (
+	"io"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/watchlock/watchlock"
+)
+
+// sample is a run with no faults. Each worker makes one call, at its own time.
+func sample() Scenario {
+	const second = time.Second
+	a, b, c := []string{"a"}, []string{"b"}, []string{"c"}
+	s := Scenario{}
+	for _, step := range []Step{
+		holder:    {Action: Lock, Keys: a, Work: 3 * second},
+		waiter:    {Action: Lock, Keys: a, At: second, Work: second},
+		latecomer: {Action: Lock, Keys: a, At: 2 * second},
+		inspector: {Action: Inspect, Keys: a, At: second / 2},
+		trier:     {Action: TryLock, Keys: b, At: 5 * second, Work: 2 * second},
+		evictor:   {Action: Release, Keys: b, At: 6 * second, Target: AHolder},
+		guesser:   {Action: Release, Keys: b, At: 8 * second},
+		revoker:   {Action: Revoke, Keys: b, At: 9 * second},
+		detacher:  {Action: Detach, Keys: c, At: 10 * second, Resumes: []Delivery{{Worker: detacher}}},
+	} {
+		s.Workers = append(s.Workers, Worker{Options: Options{Fencing: true}, Routines: [][]Step{{step}}})
+	}
+	return s
+}
+
+const (
+	holder = iota
+	waiter
+	latecomer
+	inspector
+	trier
+	evictor
+	guesser
+	revoker
+	detacher
+)
+
+// forgeries has, for each check, a change to the sample's history that breaks it.
+var forgeries = map[string]func(h *History, calls []*Call){
+	"exclusion":     func(_ *History, c []*Call) { c[holder].Hold.Ended += time.Second },
+	"hears first":   func(_ *History, c []*Call) { c[holder].Options.Grace = 19 * time.Second },
+	"real renewals": func(_ *History, c []*Call) { c[trier].Hold.Ended += time.Minute },
+	"fence order":   func(_ *History, c []*Call) { c[waiter].Hold.Fence = c[holder].Hold.Fence },
+	"hold limits":   func(_ *History, c []*Call) { c[holder].Options.MinHold = 10 * time.Second },
+	"tickets": func(h *History, _ []*Call) {
+		twin := *h.CallsOf(detacher)[1]
+		h.Calls = append(h.Calls, &twin)
+	},
+	"true ErrLost":      func(_ *History, c []*Call) { c[holder].Hold.Err = watchlock.ErrLost },
+	"true unlock":       func(_ *History, c []*Call) { c[trier].Hold.Err = nil },
+	"true ErrLocked":    func(_ *History, c []*Call) { c[trier].Err = watchlock.ErrLocked },
+	"true Release":      func(_ *History, c []*Call) { c[guesser].Err = nil },
+	"true Revoke":       func(_ *History, c []*Call) { c[revoker].Err = nil },
+	"harmless refusal":  func(_ *History, c []*Call) { c[evictor].Err = watchlock.ErrNotHeld },
+	"true Inspect":      func(_ *History, c []*Call) { c[inspector].State.Holders = nil },
+	"no needless error": func(_ *History, c []*Call) { c[inspector].Err = io.EOF },
+	"persistence":       func(_ *History, c []*Call) { c[waiter].Err = io.EOF },
+	"no needless loss": func(_ *History, c []*Call) {
+		c[holder].Hold.Ended, c[holder].Hold.Cause = time.Second, watchlock.ErrLost
+	},
+	"timely return":   func(_ *History, c []*Call) { c[trier].Returned += 5 * time.Second },
+	"progress":        func(h *History, c []*Call) { c[latecomer].Returned += h.bounds.progress + time.Second },
+	"no idle key":     func(_ *History, c []*Call) { c[latecomer].Returned += 2 * time.Second },
+	"prompt hand-off": func(_ *History, c []*Call) { c[waiter].Returned += time.Second / 2 },
+	"order of arrival": func(h *History, c []*Call) {
+		h.truth["a"][0][1].waiters = []entry{{c[latecomer].Hold.Token, 1, Never}}
+	},
+	"clean-up": func(_ *History, c []*Call) { c[holder].Hold.Unlocked = time.Second },
+	"quiet":    func(h *History, _ []*Call) { h.leftovers = []string{"a key"} },
+}
+
+func TestEveryCheckCanFail(t *testing.T) {
+	for _, c := range checks {
+		t.Run(c.name, func(t *testing.T) {
+			forge := forgeries[c.name]
+			if forge == nil {
+				t.Fatal("add a forgery for this check")
+			}
+			h := Run(t, sample())
+			var calls []*Call
+			for id := range h.Workers {
+				calls = append(calls, h.CallsOf(id)[0])
+			}
+			forge(h, calls)
+			failed := false
+			c.run(h, func(time.Duration, string, ...any) { failed = true })
+			if !failed {
+				t.Errorf("the check passed a forged history:\n%s", h.Timeline())
+			}
+		})
+	}
+}
+
+func TestWhatIsLeftBehindIsNoticed(t *testing.T) {
+	for want, litter := range map[string]func(*turn){
+		`the key "litter"`: func(t *turn) { t.clients[0].Set(t.ctx, "litter", "", time.Hour) },
+		"a goroutine":      func(*turn) { go func() { <-make(chan int) }() },
+		"1 requests":       func(t *turn) { time.AfterFunc(5*time.Minute, func() { t.clients[0].Ping(t.ctx) }) },
+		"still open":       func(t *turn) { t.newClient(t.servers[0]).Ping(t.ctx) },
+		"had not finished": func(t *turn) { <-t.ctx.Done() },
+	} {
+		action := &Action{Name: "Litter", run: func(t *turn) { t.returned(nil); litter(t) }}
+		h := play(t, Scenario{Workers: []Worker{{Routines: [][]Step{{{Action: action}}}}}})
+		if !slices.ContainsFunc(h.leftovers, func(text string) bool { return strings.Contains(text, want) }) {
+			t.Errorf("the leftovers are %q, want one with %q", h.leftovers, want)
+		}
+	}
+}
