@@ -41,7 +41,7 @@ var (
 
 	// Detach locks, works, and sends a ticket to the step's Resumes.
 	Detach = &Action{Name: "Detach", mode: exclusive, waits: true, run: func(t *turn) {
-		t.lock((*watchlock.Mutex).Lock, t.detach)
+		t.lock((*watchlock.Mutex).Lock, func(mu *watchlock.Mutex, _ context.Context) error { return t.detach(mu) })
 	}}
 	resume = &Action{Name: "Resume", mode: exclusive, run: func(t *turn) {
 		t.lock(func(mu *watchlock.Mutex, ctx context.Context) error {

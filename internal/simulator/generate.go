@@ -24,7 +24,7 @@ type generator struct {
 func Generate(seed uint64) Scenario {
 	g := &generator{Rand: rand.New(rand.NewPCG(seed, 0))}
 	g.Seed, g.Servers, g.Jitter = seed, pick(g, 1, 1, 1, 1, 1, 3, 3, 5), pick(g, 0, 0.2, 0.5)
-	g.ttl = pick[time.Duration](g, 1, 1, 2, 3, 5, 10, 20, 20, 45) * time.Second
+	g.ttl = time.Duration(pick(g, 1, 1, 2, 3, 5, 10, 20, 20, 45)) * time.Second
 	g.Until = g.ttls(2, 5)
 	g.keys, g.size = []string{"a", "b", "c"}[:1+g.IntN(3)], 1+g.IntN(4)
 	if g.Servers == 1 {

@@ -31,8 +31,6 @@ func cutLength(data []byte) (n int, rest []byte, ok bool) {
 	return n, rest, err == nil
 }
 
-const okReply = "+OK\r\n"
-
 func errorReply(text string) string { return "-" + text + "\r\n" }
 func intReply(n int64) string       { return ":" + strconv.FormatInt(n, 10) + "\r\n" }
 func bulkReply(text string) string  { return "$" + strconv.Itoa(len(text)) + "\r\n" + text + "\r\n" }

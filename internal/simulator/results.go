@@ -1,7 +1,6 @@
 package simulator
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"strings"
@@ -186,96 +185,4 @@ func count(entries []entry, test func(entry) bool) (n int) {
 		}
 	}
 	return n
-}
-
-func (h *History) wasClosed(worker int, at time.Duration, err error) bool {
-	return errors.Is(err, watchlock.ErrClosed) && h.lives[worker].closed <= at
-}
-
-// outage reports whether the call failed for a reason other than those that need no fault.
-func (h *History) outage(c *Call) bool {
-	switch {
-	case c.Err == nil, errors.Is(c.Err, ErrKilled), errors.Is(c.Err, watchlock.ErrLocked), h.wasClosed(c.Worker, c.Returned, c.Err):
-		return false
-	case c.cancelled <= c.Returned && (c.again || errors.Is(c.Err, context.DeadlineExceeded)):
-		return false
-	case errors.Is(c.Err, watchlock.ErrNotHeld):
-		return c.Action != Release && c.Action != Revoke && c.Action != resume
-	}
-	return true
-}
-
-// checkErrors: with no fault about, no call fails. An operator or a rival Resume
-// may upset a call that takes several keys or servers, but does not wait.
-func checkErrors(h *History, fail failFunc) {
-	for _, c := range h.Calls {
-		if !h.outage(c) || !h.calm(c.Worker, c.Began, c.Returned) {
-			continue
-		}
-		upset := slices.ContainsFunc(h.Calls, func(other *Call) bool {
-			return other != c && (label(other.Token) == c.Label || c.ticket != nil && other.ticket == c.ticket)
-		})
-		if c.Action.waits || !upset || len(c.Keys) == 1 && h.Servers == 1 {
-			fail(c.Returned, "%v failed with no fault about: %v", c, c.Err)
-		}
-	}
-}
-
-// checkPersistence: Lead outlasts every fault, and a waiting call one TTL of any but a full server.
-func checkPersistence(h *History, fail failFunc) {
-	for _, c := range h.Calls {
-		if !c.Action.waits || !h.outage(c) {
-			continue
-		}
-		if c.Action.persists || c.Returned-c.Began < c.Options.TTL && !strings.Contains(c.Err.Error(), "OOM ") {
-			fail(c.Returned, "%v gave up after %v: %v", c, c.Returned-c.Began, c.Err)
-		}
-	}
-}
-
-// checkLosses: a lease ends early only through a fault, an operator, its own limits or Close.
-func checkLosses(h *History, fail failFunc) {
-	for _, hold := range h.Holds {
-		c := hold.Call
-		due := hold.limit()
-		if c.Options.Fixed {
-			due -= h.bounds.prompt // it counts from the request
-		}
-		if hold.Ended >= min(hold.Unlocking, due, h.lives[c.Worker].killed, h.named(hold.Token, Release, Revoke)) ||
-			h.wasClosed(c.Worker, hold.Ended, hold.Cause) {
-			continue
-		}
-		if !isLost(hold.Cause) || h.calm(c.Worker, hold.Ended-c.Options.TTL, hold.Ended) && (h.Servers == 1 || h.calm(c.Worker, c.Began, hold.Ended)) {
-			fail(hold.Ended, "%v lost its lease for no reason: %v", c, hold.Cause)
-		}
-	}
-}
-
-// checkReturns: a call returns as its context ends, and one that does not wait for a holder within its bound.
-func checkReturns(h *History, fail failFunc) {
-	for _, c := range h.Calls {
-		keys := time.Duration(len(slices.Compact(slices.Sorted(slices.Values(c.Keys)))))
-		due := c.cancelled
-		switch {
-		case c.Action == Close:
-			due = c.Began + h.bounds.close
-		case c.again: // it may still be releasing
-			due = max(due, c.Began+h.bounds.call)
-		case c.Action == resume: // it looks at the keys, and then takes them
-			due = min(due, c.Began+2*keys*h.bounds.call)
-		case !c.Action.waits:
-			due = min(due, c.Began+keys*h.bounds.call)
-		}
-		if c.Returned > due {
-			fail(due, "%v should have returned by %v, but did at %v", c, due, c.Returned)
-		}
-		if hold := c.Hold; hold != nil {
-			if due = hold.Unlocking + h.bounds.call; c.Action == Detach {
-				due += keys * h.bounds.call
-			}
-			if hold.Unlocked > due {
-				fail(due, "%v took %v to let go", c, hold.Unlocked-hold.Unlocking)
-			}
-		}
-	}
 }

@@ -144,7 +144,7 @@ func (t *turn) do(call func(context.Context, func(context.Context) error) error)
 }
 
 // detach sends the ticket to those who are to resume it.
-func (t *turn) detach(mu *watchlock.Mutex, _ context.Context) error {
+func (t *turn) detach(mu *watchlock.Mutex) error {
 	text, err := mu.Detach(context.Background())
 	if errors.Is(err, watchlock.ErrClosed) && mu.Lease().Token() != "" {
 		// A closed Manager leaves the hold as it is.
