@@ -83,7 +83,7 @@ func checkReturns(h *History, fail failFunc) {
 			due = c.Began + h.bounds.close
 		case c.again: // it may still be releasing
 			due = max(due, c.Began+h.bounds.call)
-		case c.Action == resume: // it looks at the keys, and then takes them
+		case c.Action == resume, c.Action == Release, c.Action == Revoke: // they look, and then act
 			due = min(due, c.Began+2*eachKey)
 		case !c.Action.waits:
 			due = min(due, c.Began+eachKey)
