@@ -18,13 +18,18 @@ type bounds struct {
 
 func boundsOf(s *Scenario) bounds {
 	var ttl, minHold, poll, delay, planned, work time.Duration
-	for step, o := range s.steps() {
+	allowFor := func(o Options) {
+		if o.Unqueued {
+			o.Poll += o.Poll / 2 // a poller's pauses vary
+		}
 		ttl, minHold, poll = max(ttl, o.TTL), max(minHold, o.MinHold), max(poll, o.Poll)
+	}
+	for step, o := range s.steps() {
+		allowFor(o)
 		planned, work = max(planned, step.At), work+step.Pause+step.Work+step.Timeout
 	}
 	for id, worker := range s.Workers {
-		o := worker.Options.over(defaultOptions) // as a shared Mutex has them
-		ttl, minHold, poll = max(ttl, o.TTL), max(minHold, o.MinHold), max(poll, o.Poll)
+		allowFor(worker.Options.over(defaultOptions)) // as a shared Mutex has them
 		for server := range s.Servers {
 			delay = max(delay, scale(s.delay(id, server), 1+s.Jitter))
 		}
@@ -37,7 +42,7 @@ func boundsOf(s *Scenario) bounds {
 	b.prompt = 12*2*delay + 50*time.Millisecond
 	// A silent subscription takes four seconds to notice, and a pause is at most one.
 	b.recovery = 5*time.Second + b.prompt
-	deadWaiters := ttl
+	deadWaiters := min(ttl, 3*max(poll, time.Second))
 	b.progress = b.recovery + b.key + deadWaiters + poll
 	// A release is repeated for a TTL, and what it hands on may last for another.
 	b.quiet = b.recovery + max(ttl, b.call) + b.key

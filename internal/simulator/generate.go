@@ -111,7 +111,7 @@ func (g *generator) step(action *Action) Step {
 }
 
 func (g *generator) options() Options {
-	o := Options{Fencing: g.chance(g.fencing), Fixed: g.chance(0.08), OwnTokens: g.chance(0.1)}
+	o := Options{Fencing: g.chance(g.fencing), Fixed: g.chance(0.08), OwnTokens: g.chance(0.1), Unqueued: g.chance(0.05)}
 	if g.chance(0.15) {
 		o.TTL = g.ttls(0.7, 2)
 	}

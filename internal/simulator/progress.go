@@ -86,7 +86,7 @@ func (h *History) takenUntil(keys []string, now time.Duration) (until time.Durat
 // queuers returns the calls on one key of one server whose tokens are theirs alone.
 func (h *History) queuers() []*Call {
 	return slices.DeleteFunc(slices.Clone(h.Calls), func(c *Call) bool {
-		return h.Servers > 1 || len(c.Keys) != 1 || c.Action.mode == takesNothing || c.Action == resume || c.Shared || c.again
+		return h.Servers > 1 || len(c.Keys) != 1 || c.Action.mode == takesNothing || c.Action == resume || c.Shared || c.again || c.Options.Unqueued
 	})
 }
 

@@ -73,8 +73,8 @@ const (
 
 // Options are the library's, as data that the checks can read.
 type Options struct {
-	TTL, Grace, Poll, MinHold, MaxHold time.Duration
-	Fixed, Fencing, OwnTokens          bool
+	TTL, Grace, Poll, MinHold, MaxHold  time.Duration
+	Fixed, Fencing, OwnTokens, Unqueued bool
 }
 
 var defaultOptions = Options{TTL: 20 * time.Second, Grace: 2 * time.Second, Poll: time.Second}
@@ -85,6 +85,7 @@ func (o Options) over(base Options) Options {
 		TTL: cmp.Or(o.TTL, base.TTL), Grace: cmp.Or(o.Grace, o.TTL/10, base.Grace), Poll: cmp.Or(o.Poll, base.Poll),
 		MinHold: cmp.Or(o.MinHold, base.MinHold), MaxHold: cmp.Or(o.MaxHold, base.MaxHold),
 		Fixed: o.Fixed || base.Fixed, Fencing: o.Fencing || base.Fencing, OwnTokens: o.OwnTokens || base.OwnTokens,
+		Unqueued: o.Unqueued || base.Unqueued,
 	}
 }
 
@@ -100,6 +101,9 @@ func (o Options) library(label string) []watchlock.Option {
 	}
 	if o.Fencing {
 		opts = append(opts, watchlock.WithFencing())
+	}
+	if o.Unqueued {
+		opts = append(opts, watchlock.WithoutQueue())
 	}
 	if o.OwnTokens {
 		opts = append(opts, watchlock.WithTokenFunc(countedTokens(label)))

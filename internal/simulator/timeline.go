@@ -98,6 +98,7 @@ func (o Options) String() string {
 	add(o.MaxHold > 0, "max "+o.MaxHold.Round(time.Millisecond).String())
 	add(o.Fixed, "fixed")
 	add(o.Fencing, "fenced")
+	add(o.Unqueued, "unqueued")
 	return text
 }
 
