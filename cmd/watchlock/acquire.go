@@ -5,12 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"time"
 
-	"golang.org/x/term"
+	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
+	"github.com/watchlock/watchlock/internal/batch"
 )
 
 // acquireUnlessSignalled holds nothing, not even a place in the queue, if it
@@ -35,41 +37,94 @@ func (j *job) acquireUnlessSignalled(ctx context.Context, d *endpoint.Deployment
 	return nil, sig, nil
 }
 
-func (j *job) acquire(ctx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
-	// A try comes first because it fails promptly, where a wait would ride out
-	// a dead server for a whole TTL. It also gives the shortest -w one chance.
-	began := time.Now()
-	lease, err := j.take(ctx, d, false)
-	if err == nil {
-		return lease, nil
-	}
-	if !errors.Is(err, watchlock.ErrLocked) {
-		return nil, unavailable(d, err)
-	}
-	if j.nonblock {
-		j.tellHolders(ctx, d, "%s is held by %s")
-		return nil, exitError{status: j.conflictStatus}
-	}
+// retryPause lies between tries in an outage. Each has resent for a while itself.
+const retryPause = 250 * time.Millisecond
 
-	j.tellHolders(ctx, d, "waiting for %s, held by %s")
+// acquire contends for the lock until it has it, or the flags say to give up.
+func (j *job) acquire(ctx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
+	began := time.Now()
 	waitCtx := ctx
 	if j.wait.Duration > 0 {
 		var cancel context.CancelFunc
-		waitCtx, cancel = context.WithDeadline(ctx, began.Add(j.wait.Duration))
+		waitCtx, cancel = context.WithTimeout(ctx, j.wait.Duration)
 		defer cancel()
 	}
-	if lease, err = j.take(waitCtx, d, true); err != nil && waitCtx.Err() != nil {
+	for lastCause := ""; ; {
+		lease, err := j.contend(ctx, waitCtx, d)
+		if _, final := errors.AsType[exitError](err); final || err == nil {
+			if err == nil && j.verbose {
+				say(fmt.Sprintf("got %s after %v", quote(j.key), time.Since(began).Round(time.Millisecond)))
+			}
+			return lease, err
+		}
+		if waitCtx.Err() != nil || !j.ridesOut(d, err, time.Since(began)) {
+			return nil, unavailable(d, err)
+		}
+		if cause := digits.ReplaceAllString(err.Error(), ""); cause != lastCause && (j.standby || j.talks()) {
+			lastCause = cause
+			say(d.Explain(err).Error() + "; trying again")
+		}
+		select {
+		case <-time.After(retryPause):
+		case <-waitCtx.Done():
+		}
+	}
+}
+
+// digits matches what differs between two errors of one cause: times and ports.
+var digits = regexp.MustCompile(`[\d.]+(m?s)?`)
+
+// ridesOut reports whether to try again after err.
+func (j *job) ridesOut(d *endpoint.Deployment, err error, waited time.Duration) bool {
+	switch _, replied := errors.AsType[redis.Error](err); {
+	case j.nonblock || d.Permanent(err):
+		return false
+	case j.standby || j.wait.Duration > 0:
+		return true
+	default:
+		// Like Lock, but a server that does not even answer is most likely a bad URL.
+		return replied && !batch.Full(err) && waited < j.ttl.Duration
+	}
+}
+
+// contend returns an exitError if the lock is busy and the wait is over, and any
+// other error as Redis gave it.
+func (j *job) contend(ctx, waitCtx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
+	// A try comes first because it fails promptly, where a wait would ride out
+	// a dead server for a whole TTL. It also gives the shortest -w one chance.
+	lease, err := j.take(ctx, d, false)
+	if !errors.Is(err, watchlock.ErrLocked) {
+		return lease, err
+	}
+	// Even a shared hold must not wait for itself: a writer queued ahead of it
+	// waits for the enclosing run, which waits for this one.
+	switch nested, err := heldByEnclosingRun(ctx, d, j.key); {
+	case nested:
+		return nil, exitError{j.conflictStatus, fmt.Errorf("%s is busy, and an enclosing watchlock holds it, so a wait might never end", quote(j.key))}
+	case err != nil && !j.nonblock && !d.IsQuorum(): // a quorum may be in doubt for as long as one server is down
+		return nil, err
+	}
+	if j.nonblock {
+		if j.talks() {
+			say(fmt.Sprintf("%s is held by %s", quote(j.key), j.holders(ctx, d)))
+		}
+		return nil, exitError{status: j.conflictStatus}
+	}
+
+	stopTelling := j.tellHolders(waitCtx, d)
+	lease, err = j.take(waitCtx, d, true)
+	if stopTelling(); err != nil && waitCtx.Err() != nil {
 		// Time also runs out on a server that has died, which -E must not hide.
 		// A last try tells the two apart, and needs no more rights than the wait.
 		lease, err = j.take(ctx, d, false)
 	}
-	switch {
-	case errors.Is(err, watchlock.ErrLocked):
+	if errors.Is(err, watchlock.ErrLocked) {
+		if j.verbose {
+			say(fmt.Sprintf("gave up waiting for %s", quote(j.key)))
+		}
 		return nil, exitError{status: j.conflictStatus}
-	case err != nil:
-		return nil, unavailable(d, err)
 	}
-	return lease, nil
+	return lease, err
 }
 
 // take asks for the kind of lock that the flags name.
@@ -98,16 +153,4 @@ func (j *job) take(ctx context.Context, d *endpoint.Deployment, wait bool) (*wat
 	}
 	err := lock(ctx)
 	return mu.Lease(), err
-}
-
-// tellHolders speaks only to a terminal: under cron, any output becomes mail.
-func (j *job) tellHolders(ctx context.Context, d *endpoint.Deployment, format string) {
-	if !term.IsTerminal(int(os.Stderr.Fd())) {
-		return
-	}
-	holders := "another"
-	if state, err := d.Locks.Inspect(ctx, j.key); err == nil {
-		holders = describeHolders(state)
-	}
-	say(fmt.Sprintf(format, quote(j.key), holders))
 }

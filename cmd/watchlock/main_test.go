@@ -5,7 +5,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -88,7 +90,9 @@ func (r *rig) file(name string) string {
 func (r *rig) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.Command(program, args...)
 	cmd.Dir = r.dir
-	cmd.Env = append(os.Environ(), actAsCommand+"=1", "REDIS_URL="+r.url, "WL="+r.program, "GORACE=atexit_sleep_ms=0")
+	// The user's own settings could name another server.
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "WATCHLOCK_") })
+	cmd.Env = append(cmd.Env, actAsCommand+"=1", "REDIS_URL="+r.url, "WL="+r.program, "GORACE=atexit_sleep_ms=0")
 	return cmd
 }
 
@@ -97,7 +101,31 @@ type process struct {
 	*rig
 	cmd            *exec.Cmd
 	done           chan struct{}
-	stdout, stderr strings.Builder
+	stdout, stderr transcript
+}
+
+// A transcript is output that can be read while it is written.
+type transcript struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (t *transcript) Write(p []byte) (int, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.text.Write(p)
+}
+
+func (t *transcript) String() string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.text.String()
+}
+
+// says waits for text on the standard error.
+func (p *process) says(text string) {
+	p.Helper()
+	testredis.Eventually(p.T, "the command says "+text, func() bool { return strings.Contains(p.stderr.String(), text) })
 }
 
 func (r *rig) launch(cmd *exec.Cmd) *process {

@@ -5,11 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"os/exec"
-	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -56,12 +52,24 @@ func (j *job) run(ctx context.Context, d *endpoint.Deployment, supervisor *super
 		return cannotRun(err)
 	}
 
+	for {
+		again, err := j.runOnce(ctx, d, supervisor, path)
+		if !again {
+			return err
+		}
+		say(err.Error() + "; standing by")
+	}
+}
+
+// runOnce takes the lock and runs the command. It reports whether a standby
+// should contend again, in which case err says how the lock was lost.
+func (j *job) runOnce(ctx context.Context, d *endpoint.Deployment, supervisor *supervise.Supervisor, path string) (again bool, err error) {
 	lease, sig, err := j.acquireUnlessSignalled(ctx, d, supervisor.Signals())
 	if sig != nil {
-		return exitError{status: supervisor.Cancel(sig)}
+		return false, exitError{status: supervisor.Cancel(sig)}
 	}
 	if err != nil {
-		return err
+		return false, err
 	}
 
 	var released error
@@ -70,17 +78,18 @@ func (j *job) run(ctx context.Context, d *endpoint.Deployment, supervisor *super
 		released = lease.Release(ctx)
 		return errors.Is(released, watchlock.ErrLost)
 	})
+	if result.Overdue && !errors.Is(released, watchlock.ErrLost) {
+		released = fmt.Errorf("%w: no renewal came in time to let the command go on", watchlock.ErrLost)
+	}
 	switch {
 	case err != nil:
-		return cannotRun(err)
+		return false, cannotRun(err)
 	case errors.Is(released, watchlock.ErrLost):
-		return exitError{exitLost, released}
-	case result.Overdue:
-		return exitError{exitLost, fmt.Errorf("%w: no renewal came in time to let the command go on", watchlock.ErrLost)}
+		return j.standby && !result.Interrupted, exitError{exitLost, released}
 	case released != nil:
-		return exitError{result.Status, fmt.Errorf("%w; the lock frees within its TTL", released)}
+		return false, exitError{result.Status, fmt.Errorf("%w; the lock frees within its TTL", released)}
 	}
-	return exitError{status: result.Status}
+	return false, exitError{status: result.Status}
 }
 
 func cannotRun(err error) error {
@@ -88,16 +97,4 @@ func cannotRun(err error) error {
 		return exitError{exitNotFound, err}
 	}
 	return exitError{exitCannotRun, err}
-}
-
-func environment(lease *watchlock.Lease) []string {
-	// An outer run's values must go, even its fence where a quorum gives none.
-	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
-		name, _, _ := strings.Cut(entry, "=")
-		return name == "WATCHLOCK_KEY" || name == "WATCHLOCK_TOKEN" || name == "WATCHLOCK_FENCE"
-	})
-	if lease.Fence() != 0 {
-		env = append(env, "WATCHLOCK_FENCE="+strconv.FormatInt(lease.Fence(), 10))
-	}
-	return append(env, "WATCHLOCK_KEY="+lease.Key(), "WATCHLOCK_TOKEN="+lease.Token())
 }

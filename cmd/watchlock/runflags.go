@@ -17,6 +17,7 @@ type job struct {
 	command []string
 
 	nonblock, shared bool
+	standby, verbose bool
 	limit            int
 	conflictStatus   int
 	wait             durationFlag // zero for no limit
@@ -31,6 +32,8 @@ func (j *job) declareFlags(flags *pflag.FlagSet) {
 	flags.IntVarP(&j.conflictStatus, "conflict-exit-code", "E", exitRefused, "the exit `status` on giving up")
 	flags.BoolVarP(&j.shared, "shared", "s", false, "take a read lock, which other readers may share")
 	flags.IntVar(&j.limit, "limit", 0, "let up to `N` commands hold the key at once")
+	flags.BoolVar(&j.verbose, "verbose", false, "say who holds the lock during a wait, and how long that took")
+	flags.BoolVar(&j.standby, "standby", false, "wait through any outage, and after a loss contend and run again")
 	flags.Var(&j.ttl, "ttl", "how long the lock outlives a crash")
 	flags.Var(&j.grace, "grace", "the time in which the command is stopped after a loss (default ttl/10)")
 	flags.Var(&j.minHold, "min-hold", "keep the lock taken this long, even if the command ends sooner")
@@ -56,6 +59,8 @@ func (j *job) parse(cmd *cobra.Command, args []string) error {
 	switch {
 	case j.key == "":
 		return errEmptyKey
+	case j.standby && (j.nonblock || given("wait")):
+		return errors.New("--standby never gives up, so it does not go with -n or -w")
 	case j.conflictStatus < 0 || j.conflictStatus > 255:
 		return errors.New("-E must be from 0 to 255")
 	case given("limit") && j.limit < 1:

@@ -11,6 +11,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/batch"
 )
 
 // closeTimeout is how long an unanswered release may delay the exit. What it
@@ -77,6 +78,12 @@ func (d *Deployment) Explain(err error) error {
 		where += "; " + hint
 	}
 	return fmt.Errorf("%s (Redis at %s)", WithoutEcho(err.Error()), where)
+}
+
+// Permanent reports whether trying again would only meet err again.
+func (d *Deployment) Permanent(err error) bool {
+	_, moved := redis.IsMovedError(err)
+	return batch.Permanent(err) || moved && !d.IsQuorum() && d.Endpoints[0].Topology != Cluster
 }
 
 // Close gives pending releases a short time, and closes the clients.

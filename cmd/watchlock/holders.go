@@ -1,0 +1,57 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/term"
+
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
+	"github.com/watchlock/watchlock/internal/limits"
+)
+
+// talks is false by default except on a terminal: under cron, any output becomes mail.
+func (j *job) talks() bool { return j.verbose || term.IsTerminal(int(os.Stderr.Fd())) }
+
+// tellHolders says who holds the lock and, under --verbose, each change of that.
+func (j *job) tellHolders(ctx context.Context, d *endpoint.Deployment) (stop func()) {
+	if !j.talks() {
+		return func() {}
+	}
+	told := j.holders(ctx, d)
+	tell := func() { say(fmt.Sprintf("waiting for %s, held by %s", quote(j.key), told)) }
+	if tell(); !j.verbose {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var telling sync.WaitGroup
+	telling.Go(func() {
+		for ctx.Err() == nil {
+			select {
+			case <-ctx.Done():
+			case <-time.After(limits.DefaultPoll):
+				if holders := j.holders(ctx, d); holders != told && holders != unknownHolder {
+					told = holders
+					tell()
+				}
+			}
+		}
+	})
+	return func() {
+		cancel()
+		telling.Wait()
+	}
+}
+
+const unknownHolder = "another"
+
+func (j *job) holders(ctx context.Context, d *endpoint.Deployment) string {
+	state, err := d.Locks.Inspect(ctx, j.key)
+	if err != nil {
+		return unknownHolder
+	}
+	return describeHolders(state)
+}
