@@ -1,14 +1,22 @@
 package watchlock
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/batch"
 	"github.com/watchlock/watchlock/internal/claim"
 	"github.com/watchlock/watchlock/internal/protocol"
 	"github.com/watchlock/watchlock/internal/vote"
+)
+
+var (
+	errMaxWait   = errors.New("the maximum wait is over")
+	errStartOver = errors.New("some of the keys could not be taken at once")
 )
 
 // An attempt is one call that acquires a lock. Its taker knows how to get one key,
@@ -18,7 +26,10 @@ type attempt struct {
 	taker   taker
 	keyTTL  time.Duration // what the final acquire gives each key
 	minHold time.Duration
+	maxWait time.Duration
 
+	parent    context.Context // the caller's; ctx also ends after maxWait
+	oneByOne  []bool          // of several keys, those that are left to the taker
 	began     time.Time
 	lease     *Lease // the one being acquired
 	nested    bool   // the caller holds a share of this lock already
@@ -31,9 +42,14 @@ func (a *attempt) run() (*Lease, error) {
 	defer l.manager.tasks.Done()
 	defer a.stop()
 
-	a.began = time.Now()
+	a.began, a.parent = time.Now(), a.ctx
 	if err := l.check(a.ctx); err != nil {
 		return nil, l.wrap(err)
+	}
+	if a.maxWait > 0 {
+		var cancel context.CancelFunc
+		a.ctx, cancel = context.WithTimeoutCause(a.parent, a.maxWait, errMaxWait)
+		defer cancel()
 	}
 	if err := a.checkNesting(); err != nil {
 		return nil, a.fail(err)
@@ -58,15 +74,21 @@ func (a *attempt) run() (*Lease, error) {
 }
 
 func (a *attempt) fail(err error) error {
+	// The caller's context has not ended, so the error must not say that it has.
+	if errors.Is(err, errMaxWait) && errors.Is(err, ErrUnavailable) {
+		err = withLastFailure(fmt.Errorf("%w within the maximum wait of %v", ErrUnavailable, a.maxWait), a.lastErr)
+	} else if errors.Is(err, errMaxWait) {
+		err = fmt.Errorf("%w, and still so after the maximum wait of %v", ErrLocked, a.maxWait)
+	}
 	err = a.lock.wrap(err)
-	a.lock.emit(a.ctx, Event{Kind: EventAcquireFailed, Err: err}, a.began)
+	a.lock.emit(a.parent, Event{Kind: EventAcquireFailed, Err: err}, a.began)
 	return err
 }
 
 func (a *attempt) announceWait() {
 	if a.wait && !a.announced {
 		a.announced = true
-		a.lock.emit(a.ctx, Event{Kind: EventWaiting}, a.began)
+		a.lock.emit(a.parent, Event{Kind: EventWaiting}, a.began)
 	}
 }
 
@@ -85,11 +107,11 @@ func (a *attempt) checkNesting() error {
 			continue // it may have other servers, or be playing a rival
 		}
 		if !bothShared {
-			return fmt.Errorf("%w: the context comes from a lease on %q, and locks are not reentrant", ErrLocked, l.keys[i].Lock())
+			return fmt.Errorf("%w: the context comes from a lease on %q", ErrReentrant, l.keys[i].Lock())
 		}
 		if permits += outer.lock.share.Weight; l.share.Size > 0 && l.share.Size == outer.lock.share.Size && permits > l.share.Size {
 			return fmt.Errorf("%w: with those of the leases that the context comes from, that would be %d permits of %d",
-				ErrLocked, permits, l.share.Size)
+				ErrReentrant, permits, l.share.Size)
 		}
 	}
 	return nil
@@ -128,11 +150,15 @@ func (a *attempt) contend() error {
 		if err != nil {
 			return err
 		}
-		a.lease = newLease(a.ctx, a.lock, token)
+		a.lease = newLease(a.parent, a.lock, token)
 		if err = a.takeAll(); err == nil {
 			return nil
 		}
-		pause, err := a.taker.retry(a, err, a.rollBack())
+		undone := a.rollBack()
+		if errors.Is(err, errStartOver) {
+			continue
+		}
+		pause, err := a.taker.retry(a, err, undone)
 		if err != nil {
 			return err
 		}
@@ -151,14 +177,14 @@ func (a *attempt) takeAll() error {
 		a.partial = lease
 		defer func() { a.partial = nil }()
 	}
-	for i := range lease.holds {
-		h := &lease.holds[i]
-		reply, err := a.taker.take(a, h, want)
-		if err != nil {
-			return err
+	for from, to := 0, 0; from < len(lease.holds); from = to {
+		var err error
+		if to = a.endOfRun(from); to-from > 1 {
+			err = a.takeAtOnce(from, to, want)
+		} else {
+			err = a.takeOne(&lease.holds[from], want)
 		}
-		lease.fence = max(lease.fence, reply.Fence)
-		if err := lease.confirm(h, reply.Sent); err != nil {
+		if err != nil {
 			return err
 		}
 	}
@@ -168,6 +194,78 @@ func (a *attempt) takeAll() error {
 		}
 	}
 	return lease.begin(a.began, a.minHold)
+}
+
+func (a *attempt) takeOne(h *hold, want protocol.Acquire) error {
+	reply, err := a.taker.take(a, h, want)
+	if err != nil {
+		return err
+	}
+	return a.won(h, reply)
+}
+
+func (a *attempt) won(h *hold, reply claim.Reply) error {
+	a.lease.fence = max(a.lease.fence, reply.Fence)
+	return a.lease.confirm(h, reply.Sent)
+}
+
+// endOfRun returns where the keys end that can be asked for at once with the given one.
+func (a *attempt) endOfRun(from int) int {
+	if a.oneByOne == nil {
+		return len(a.lease.holds)
+	}
+	if i := slices.Index(a.oneByOne[from:], true); i >= 0 {
+		return from + max(i, 1)
+	}
+	return len(a.oneByOne)
+}
+
+// takeAtOnce takes a run of keys in one round trip, if they are all free. To wait
+// for one while holding a later one could deadlock, so otherwise the attempt starts
+// over, and leaves to the taker those that it did not get.
+func (a *attempt) takeAtOnce(from, to int, want protocol.Acquire) error {
+	request := claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: firstTieWait}, Fresh: a.lock.tokenFunc != nil}
+	missed, err := a.requestAtOnce(a.lease.holds[from:to], request)
+	if err != nil || len(missed) == 0 {
+		return err
+	}
+	if a.oneByOne == nil {
+		a.oneByOne = make([]bool, len(a.lease.holds))
+	}
+	for _, i := range missed {
+		a.oneByOne[from+i] = true
+	}
+	return errStartOver
+}
+
+// requestAtOnce sends request once for each of holds, and returns the indexes of those that it did not win.
+func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []int, err error) {
+	l, replies, in := a.lock, make([]claim.Reply, len(holds)), a.lock.manager.inboxes.get(1)
+	var pending atomic.Int64
+	pending.Store(int64(len(holds)))
+	a.askedAt = time.Now()
+	for i := range holds {
+		holds[i].claim.Acquire(request, func(reply claim.Reply) {
+			if replies[i] = reply; pending.Add(-1) == 0 {
+				in.deliver(claim.Reply{Outcome: vote.Won})
+			}
+		})
+	}
+	if all, err := a.await(in, l.callTimeout()); err != nil {
+		return nil, err
+	} else if all.Outcome == vote.Pending {
+		return nil, outageError{batch.ErrNoAnswer}
+	}
+	for i, reply := range replies {
+		if errors.Is(reply.Err, claim.ErrTokenRepeated) {
+			return nil, reply.Err
+		} else if reply.Outcome != vote.Won || time.Since(reply.Sent) >= l.leaseDuration() {
+			missed = append(missed, i)
+		} else if err := a.won(&holds[i], reply); err != nil {
+			return nil, err
+		}
+	}
+	return missed, nil
 }
 
 // request runs acquire.lua on h's key until there is an answer.
@@ -188,17 +286,19 @@ func (a *attempt) firstRequest(h *hold, request claim.Acquire) (claim.Reply, err
 // align gives keys that were taken one by one the same full TTL, and writes the
 // lease's fence back to each, so that any later holder of any of them outranks it.
 func (a *attempt) align() error {
-	lease := a.lease
-	for i := range lease.holds {
-		h := &lease.holds[i]
-		reply, err := a.request(h, claim.Acquire{Acquire: protocol.Acquire{TTL: a.keyTTL, From: lease.token, Floor: lease.fence}})
-		if err != nil {
+	lease, fence := a.lease, a.lease.fence
+	defer func() { lease.fence = fence }() // each key's counter goes past it, and reports that
+	request := claim.Acquire{Acquire: protocol.Acquire{TTL: a.keyTTL, From: lease.token, Floor: fence}}
+	missed, err := a.requestAtOnce(lease.holds, request)
+	if err != nil {
+		return err
+	}
+	for _, i := range missed {
+		if reply, err := a.request(&lease.holds[i], request); err != nil {
 			return err
-		}
-		if reply.Outcome != vote.Won {
+		} else if reply.Outcome != vote.Won {
 			return errTaken
-		}
-		if err := lease.confirm(h, reply.Sent); err != nil {
+		} else if err := lease.confirm(&lease.holds[i], reply.Sent); err != nil {
 			return err
 		}
 	}

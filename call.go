@@ -13,8 +13,12 @@ import (
 	"github.com/watchlock/watchlock/internal/vote"
 )
 
-// briefOutage is how long a call that does not wait for a holder rides out errors.
-const briefOutage = time.Second
+const (
+	// briefOutage is how long a call that does not wait for a holder rides out errors.
+	briefOutage = time.Second
+	// A silence counts as an outage once it is this long, and longer than four round trips.
+	leastOutage = 250 * time.Millisecond
+)
 
 var errRepliedLate = errors.New("the answer from Redis came too late to leave any of the TTL")
 
@@ -29,8 +33,11 @@ type call struct {
 	partial  *Lease    // set while the loss of its earlier keys should end the wait
 	waiter   *waiter   // set while in a queue
 
-	lastErr    error // of the outage under way, if any
-	mayHaveRun bool  // a request may have taken effect without its reply showing it
+	lastErr    error         // of the outage under way, if any
+	askedAt    time.Time     // the start of the request that awaits an answer, if any
+	answered   bool          // some request has had one
+	roundTrip  time.Duration // of the last that has
+	mayHaveRun bool          // a request may have taken effect without its reply showing it
 	timer      *time.Timer
 }
 
@@ -51,13 +58,15 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 	if !c.notAfter.IsZero() {
 		limit = min(limit, c.notAfter.Sub(began))
 	}
+	c.askedAt = began
 	pause := backoff.Backoff{Limit: l.retryInterval()}
 	for first, left := true, limit; ; first, left = false, limit-time.Since(began) {
 		in := l.manager.inboxes.get(1)
 		send(in.deliver)
 		reply, err := c.await(in, left)
 		c.mayHaveRun = c.mayHaveRun || reply.MayHaveRun
-		if reply.Outcome == vote.Won && time.Since(reply.Sent) >= useBy {
+		age := time.Since(reply.Sent)
+		if reply.Outcome == vote.Won && age >= useBy {
 			reply = claim.Reply{Outcome: vote.Failed, Err: errRepliedLate}
 		}
 
@@ -67,7 +76,10 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 		case reply.Outcome == vote.Pending:
 			return claim.Reply{}, outageError{withLastFailure(batch.ErrNoAnswer, c.lastErr)}
 		case reply.Outcome != vote.Failed:
-			c.lastErr = nil
+			c.lastErr, c.askedAt, c.answered = nil, time.Time{}, true
+			if reply.Outcome != vote.Won { // a grant's age is no round trip
+				c.roundTrip = age
+			}
 			return reply, nil
 		case reply.Failure == claim.Permanent:
 			return claim.Reply{}, reply.Err
@@ -115,7 +127,7 @@ func (c *call) await(in *inbox, limit time.Duration) (claim.Reply, error) {
 			m.inboxes.put(in)
 			return reply, nil
 		case <-c.ctx.Done():
-			return claim.Reply{}, withLastFailure(contextError(c.ctx), c.lastErr)
+			return claim.Reply{}, c.contextError()
 		case <-m.life.Done():
 			return claim.Reply{}, ErrClosed
 		case <-lost:
@@ -126,13 +138,34 @@ func (c *call) await(in *inbox, limit time.Duration) (claim.Reply, error) {
 		}
 		if c.waiter != nil {
 			if sent, ok := m.waitlist.usableGrant(c.waiter); ok {
-				c.lastErr = nil
+				c.lastErr, c.askedAt = nil, time.Time{}
 				return claim.Reply{Outcome: vote.Won, Sent: sent}, nil
 			}
 		}
 		if timedOut || replies == nil {
 			return claim.Reply{}, nil
 		}
+	}
+}
+
+// contextError explains a call that its context has ended. It matches
+// ErrUnavailable if the call was then waiting for Redis rather than for a holder.
+func (c *call) contextError() error {
+	var silence time.Duration
+	if !c.askedAt.IsZero() {
+		silence = time.Since(c.askedAt)
+	}
+	if c.waiter != nil {
+		silence = max(silence, c.lock.manager.waitlist.silence(c.waiter))
+	}
+	timedOutUnanswered := !c.answered && !c.askedAt.IsZero() && errors.Is(c.ctx.Err(), context.DeadlineExceeded)
+	switch err := contextError(c.ctx); {
+	case c.lastErr != nil:
+		return outageError{withLastFailure(err, c.lastErr)}
+	case timedOutUnanswered || silence >= max(leastOutage, 4*c.roundTrip):
+		return outageError{withLastFailure(err, batch.ErrNoAnswer)}
+	default:
+		return err
 	}
 }
 
@@ -146,16 +179,16 @@ func (c *call) claimOn(keys protocol.Keys, token string) *claim.Claim {
 	return new(claim.Claim).Init(c.lock.manager.servers, c.lock.terms, keys, token)
 }
 
-// mark puts marker in the place of holder for at least ttl, and reports false if
-// holder is not there. The key is never free in between.
-func (c *call) mark(keys protocol.Keys, holder, marker string, ttl time.Duration) (bool, error) {
+// mark puts marker in the place of the holder that swap names, and reports false
+// if that holder is not there. The key is never free in between.
+func (c *call) mark(keys protocol.Keys, marker string, swap protocol.Acquire) (bool, error) {
 	useBy := c.lock.leaseDuration()
-	if ttl == protocol.KeepExpiry {
+	if swap.TTL == protocol.KeepExpiry {
 		useBy = protocol.Never // nothing counts on the time that this gives
 	}
-	marked := c.claimOn(keys.Alone(), marker)
+	marked := c.claimOn(keys.WithoutFence(), marker)
 	reply, err := c.repeat(useBy, func(done func(claim.Reply)) {
-		marked.Acquire(claim.Acquire{Acquire: protocol.Acquire{TTL: ttl, From: holder}}, done)
+		marked.Acquire(claim.Acquire{Acquire: swap, Marking: true}, done)
 	})
 	return reply.Outcome == vote.Won, err
 }

@@ -20,6 +20,17 @@ var (
 	ErrClosed = errors.New("manager closed")
 	// ErrNotReplicated means that fewer replicas acknowledged than [WithReplicas] asks for.
 	ErrNotReplicated = claim.ErrNotReplicated
+	// ErrUnavailable means that Redis gave no usable answer, for a reason that may
+	// pass. It also comes with the error of a context that ended during an outage.
+	ErrUnavailable = errors.New("no usable answer from Redis")
+	// ErrReentrant means that the call's context comes from a lease that it would
+	// have to wait for. It matches [ErrLocked].
+	ErrReentrant = fmt.Errorf("%w by the caller, and locks are not reentrant", ErrLocked)
+	// ErrSizeMismatch means that the key's holders name another size for the
+	// semaphore, or are readers. See [WithResizing].
+	ErrSizeMismatch = claim.ErrSizeMismatch
+	// ErrStalled comes with [ErrLost] when work did not call [Progress] in time.
+	ErrStalled = errors.New("the work reported no progress")
 )
 
 var (
@@ -28,10 +39,12 @@ var (
 	errDetached = fmt.Errorf("%w: it was detached", ErrNotHeld)
 )
 
-// An outageError is a failure that will pass, but did not within the call that met it.
+// An outageError is a failure that may pass, but did not within the call that met
+// it. It matches ErrUnavailable, and keeps its own text.
 type outageError struct{ error }
 
-func (e outageError) Unwrap() error { return e.error }
+func (e outageError) Unwrap() error      { return e.error }
+func (outageError) Is(target error) bool { return target == ErrUnavailable }
 
 // A keyError names the lock that an error is about. It formats only on demand,
 // because every Unlock makes one as the cause that ends its lease.

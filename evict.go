@@ -57,26 +57,33 @@ func (e *eviction) check() error {
 }
 
 func (e *eviction) release() error {
+	// A live holder on a quorum could regain each server before the next was released.
+	// Once a majority have the marker, it can regain none.
+	if e.lock.manager.quorum {
+		if err := e.revoke(); err != nil {
+			return err
+		}
+	}
 	holder, in := e.claimOn(e.keys, e.token), e.lock.manager.inboxes.get(1)
-	holder.Adopt()
-	holder.Drop(time.Time{}, claim.Counting{TieWait: e.lock.longTieWait()}, in.deliver)
+	holder.Evict(claim.Counting{TieWait: e.lock.longTieWait()}, in.deliver)
+	e.askedAt = time.Now()
 	reply, err := e.await(in, e.lock.callTimeout())
 	switch {
 	case err != nil:
 	case reply.Outcome == vote.Pending:
 		err = outageError{batch.ErrNoAnswer}
 	case reply.Outcome == vote.Failed:
-		return fmt.Errorf("releasing: %w", reply.Err)
-	case reply.Outcome == vote.Lost:
+		return releaseError(reply)
+	case reply.Outcome == vote.Lost && !e.lock.manager.quorum:
 		return errNoSuchHolder
-	default:
+	default: // on a quorum, a holder that heard of the marker may have been quicker
 		return nil
 	}
 	return fmt.Errorf("the release may have taken effect, or may yet: %w", withLastFailure(err, holder.ReleaseFailure()))
 }
 
 func (e *eviction) revoke() error {
-	marked, err := e.mark(e.keys, e.token, protocol.Revoked.Mark(e.token), protocol.KeepExpiry)
+	marked, err := e.mark(e.keys, protocol.Revoked.Mark(e.token), protocol.Acquire{TTL: protocol.KeepExpiry, From: e.token, Evict: true})
 	switch {
 	case err != nil && !batch.Permanent(err):
 		return fmt.Errorf("the hold may have been revoked: %w", err)

@@ -284,6 +284,19 @@ func (f *fixture) awaitRenewal(lease *watchlock.Lease) {
 	})
 }
 
+// mustLockAndListen also waits for the renewal that a Manager's first lasting hold
+// gets once the Manager listens for evictions. Later ones come every third of the TTL.
+func (f *fixture) mustLockAndListen(mu *watchlock.Mutex) (lease *watchlock.Lease, renewed time.Time) {
+	f.Helper()
+	lease, began := f.mustLock(mu).Lease(), time.Now()
+	first := lease.Deadline()
+	f.awaitRenewal(lease)
+	if f.bubble {
+		return lease, began.Add(lease.Deadline().Sub(first))
+	}
+	return lease, began
+}
+
 // awaitWaiters waits until key has n waiters.
 func (f *fixture) awaitWaiters(key string, n int) {
 	f.Helper()

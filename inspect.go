@@ -15,8 +15,9 @@ import (
 
 var inspectScript = batch.NewScript(scripts.Inspect)
 
-// inspect asks every server, and returns as soon as a majority agree.
-func inspect(ctx context.Context, m *Manager, keys protocol.Keys) (State, error) {
+// inspect asks every server, and returns as soon as a majority agree. If a majority
+// answer without agreeing, it gives the rest tieWait to settle the matter.
+func inspect(ctx context.Context, m *Manager, keys protocol.Keys, watch protocol.Watch, tieWait time.Duration) (State, error) {
 	type result struct {
 		snapshot protocol.Snapshot
 		err      error
@@ -26,7 +27,7 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys) (State, error)
 	results := make(chan result, len(m.servers.Senders))
 	for _, server := range m.servers.Senders {
 		m.tasks.Go(func() {
-			snapshot, err := readPages(asking, m.defaults, server, keys)
+			snapshot, err := readPages(asking, m.defaults, server, keys, watch)
 			results <- result{snapshot, err}
 		})
 	}
@@ -43,6 +44,9 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys) (State, error)
 		if seen = append(seen, state); agreeing(seen, state) >= m.servers.Rule.Need {
 			return state, nil
 		}
+		if len(seen) == m.servers.Rule.Need {
+			defer time.AfterFunc(tieWait, stop).Stop()
+		}
 	}
 	switch {
 	case ctx.Err() != nil:
@@ -58,23 +62,35 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys) (State, error)
 // agreeing counts the states that show the same holders as state.
 func agreeing(states []State, state State) (n int) {
 	for _, other := range states {
-		if other.Kind == state.Kind && slices.EqualFunc(other.Holders, state.Holders,
-			func(a, b Holder) bool { return a.Token == b.Token && a.Status == b.Status }) {
+		if sameHolders(other, state) {
 			n++
 		}
 	}
 	return n
 }
 
+// sameHolders ignores the holders' order, which changes as they renew.
+func sameHolders(a, b State) bool {
+	if a.Kind != b.Kind || a.Size != b.Size || len(a.Holders) != len(b.Holders) {
+		return false
+	}
+	statuses := make(map[string]Status, len(a.Holders))
+	for _, h := range a.Holders {
+		statuses[h.Token] = h.Status
+	}
+	return !slices.ContainsFunc(b.Holders, func(h Holder) bool { return statuses[h.Token] != h.Status })
+}
+
 // readPages returns one server's whole description of a lock. Pages are read at
 // different moments, so a holder that renews in between comes twice and is kept once.
-func readPages(ctx context.Context, s *settings, server *batch.Sender, keys protocol.Keys) (protocol.Snapshot, error) {
-	all, err := readPage(ctx, s, server, keys, protocol.FirstPage)
+func readPages(ctx context.Context, s *settings, server *batch.Sender, keys protocol.Keys, watch protocol.Watch) (protocol.Snapshot, error) {
+	call := &batch.Call{Script: inspectScript, Args: watch.Args(), Timeout: s.requestTimeout(), FirstKeyOK: true, Alone: true}
+	all, err := readPage(ctx, s, server, call, keys, protocol.FirstPage)
 	if err != nil || all.Next == "" {
 		return all, err
 	}
 	for all.Next != "" {
-		page, err := readPage(ctx, s, server, keys, all.Next)
+		page, err := readPage(ctx, s, server, call, keys, all.Next)
 		if err != nil {
 			return all, err
 		}
@@ -92,8 +108,7 @@ func readPages(ctx context.Context, s *settings, server *batch.Sender, keys prot
 }
 
 // readPage rides out errors as TryLock does.
-func readPage(ctx context.Context, s *settings, server *batch.Sender, keys protocol.Keys, page string) (protocol.Snapshot, error) {
-	call := &batch.Call{Script: inspectScript, Timeout: s.requestTimeout(), FirstKeyOK: true, Alone: true}
+func readPage(ctx context.Context, s *settings, server *batch.Sender, call *batch.Call, keys protocol.Keys, page string) (protocol.Snapshot, error) {
 	began, pause := time.Now(), backoff.Backoff{Limit: s.retryInterval()}
 	results := make(chan batch.Result, 1)
 	for lastErr := error(nil); ; {

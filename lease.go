@@ -23,10 +23,14 @@ type Lease struct {
 	// mu guards the fields below, and those of the holds. It is never held across I/O.
 	mu        sync.Mutex
 	phase     phase
-	cause     error     // why it ended; the first cause stands
-	acquired  time.Time // zero until every key is held
-	keepUntil time.Time // the end of the minimum hold, if any
-	limit     time.Time // the end of the maximum hold, if any
+	cause     error       // why it ended; the first cause stands
+	acquired  time.Time   // zero until every key is held
+	keepUntil time.Time   // the end of the minimum hold, if any
+	limit     time.Time   // the end of the maximum hold, if any
+	stallAt   time.Time   // when the progress timeout runs out, if there is one
+	failing   int         // how many holds have a lastErr
+	overdue   *time.Timer // set after a loss, to tell Health if no release follows
+	reported  bool        // Health has been told
 
 	// Most short holds never ask for a context, so these are made on demand.
 	ctx        context.Context
@@ -66,6 +70,26 @@ type leaseKey struct{}
 func FromContext(ctx context.Context) (*Lease, bool) {
 	lease, ok := ctx.Value(leaseKey{}).(*Lease)
 	return lease, ok
+}
+
+// Holding reports whether ctx comes from a live lease on key, at any depth.
+func Holding(ctx context.Context, key string) bool {
+	for lease, ok := FromContext(ctx); ok; lease, ok = FromContext(lease.parent) {
+		if lease.lock.has(key) && lease.currentPhase() == held {
+			return true
+		}
+	}
+	return false
+}
+
+// Progress tells every lease that ctx comes from that its work is getting on; see
+// [WithProgressTimeout]. It does no I/O and allocates nothing.
+func Progress(ctx context.Context) {
+	for lease, ok := FromContext(ctx); ok; lease, ok = FromContext(lease.parent) {
+		if lease.lock.stallAfter > 0 {
+			lease.progress()
+		}
+	}
 }
 
 func newLease(ctx context.Context, l *lock, token string) *Lease {
@@ -130,15 +154,29 @@ func (l *Lease) Deadline() time.Time {
 	return l.deadline()
 }
 
+func (l *Lease) progress() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if now := time.Now(); l.phase == held && now.Before(l.stallAt) {
+		l.stallAt = now.Add(l.lock.stallAfter)
+	}
+}
+
 // deadline is zero until a key is held. It needs l.mu.
 func (l *Lease) deadline() time.Time {
-	earliest := l.limit
+	earliest := earlier(l.limit, l.stallAt)
 	for i := range l.holds {
-		if deadline := l.deadlineOf(&l.holds[i]); !deadline.IsZero() && (earliest.IsZero() || deadline.Before(earliest)) {
-			earliest = deadline
-		}
+		earliest = earlier(earliest, l.deadlineOf(&l.holds[i]))
 	}
 	return earliest
+}
+
+// earlier takes a zero time for never.
+func earlier(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
 }
 
 // deadlineOf is the lease rule. Redis keeps a key for the TTL from when a request
@@ -167,6 +205,11 @@ func (l *Lease) confirm(h *hold, sent time.Time) error {
 	if l.phase >= ended || !sent.After(h.renewed) {
 		return l.cause
 	}
+	if h.lastErr != nil {
+		if l.failing--; l.failing == 0 {
+			l.emit(EventRenewalRecovered, l.lastSuccess(h), nil)
+		}
+	}
 	h.renewed, h.lastErr = sent, nil
 	l.wakeBy(l.deadlineOf(h))
 
@@ -191,9 +234,13 @@ func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
 	}
 	if l.lock.maxHold > 0 {
 		l.limit = now.Add(l.lock.maxHold)
-		l.wakeBy(l.limit)
 	}
-	if len(l.lock.observers) > 0 {
+	if l.lock.stallAfter > 0 {
+		l.stallAt = now.Add(l.lock.stallAfter)
+	}
+	l.wakeBy(earlier(l.limit, l.stallAt))
+	l.lock.manager.holders.add(l)
+	if len(l.lock.observers) > 0 || l.lock.maxHold > 0 || l.lock.stallAfter > 0 {
 		l.startTimer()
 	}
 	l.emit(EventAcquired, asked, nil)
@@ -201,7 +248,7 @@ func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
 }
 
 // startTimer is called as soon as anybody could notice the lease's end without
-// asking: through a context or an observer. It needs l.mu.
+// asking it: through a context, an observer or Health. It needs l.mu.
 func (l *Lease) startTimer() {
 	if l.timer == nil && l.phase < ended {
 		l.timerAt = time.Now().Add(protocol.Never)
@@ -230,12 +277,14 @@ func (l *Lease) checkDeadline() {
 
 // expiredErr returns why a hold is over by the local clock, if it is. It needs l.mu.
 func (l *Lease) expiredErr(h *hold, now time.Time) error {
-	deadline := l.deadlineOf(h)
+	deadline := earlier(l.deadlineOf(h), earlier(l.limit, l.stallAt))
 	switch {
-	case !l.limit.IsZero() && !now.Before(l.limit) && !deadline.Before(l.limit):
-		return fmt.Errorf("%w: the maximum hold of %v is over", ErrLost, l.lock.maxHold)
 	case deadline.IsZero() || now.Before(deadline):
 		return nil
+	case deadline.Equal(l.limit):
+		return fmt.Errorf("%w: the maximum hold of %v is over", ErrLost, l.lock.maxHold)
+	case deadline.Equal(l.stallAt):
+		return fmt.Errorf("%w: %w for %v", ErrLost, ErrStalled, l.lock.stallAfter)
 	case l.lock.fixed:
 		return fmt.Errorf("%w: the fixed lease of %v ran out", ErrLost, l.lock.ttl)
 	}
@@ -296,9 +345,24 @@ func (l *Lease) endLocked(cause error) {
 		l.lock.manager.watchdog.forget(&l.holds[i])
 		l.holds[i].claim.StopRenewing()
 	}
+	if wasHeld {
+		l.lock.manager.holders.remove(l)
+	}
 	if wasHeld && errors.Is(cause, ErrLost) {
 		l.emit(EventLost, l.acquired, l.lock.wrap(cause))
+		l.overdue = time.AfterFunc(l.lock.ttl, l.reportOverdue)
 	}
+}
+
+// reportOverdue runs one TTL after a loss.
+func (l *Lease) reportOverdue() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.phase == released {
+		return // the release came as the timer fired
+	}
+	l.reported = true
+	l.lock.manager.health.add(l.token, l.lock.wrap(l.cause))
 }
 
 // endedBy returns why the lease has ended, or nil.
@@ -337,6 +401,9 @@ func (l *Lease) renewalFailed(h *hold, sent time.Time, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.phase < ended && sent.After(h.renewed) {
+		if h.lastErr == nil {
+			l.failing++
+		}
 		h.lastErr = err
 		l.emit(EventRenewalFailed, l.lastSuccess(h), l.lock.wrap(err))
 	}
@@ -418,6 +485,12 @@ func (l *Lease) giveUp(cause error) (ok bool, lost error) {
 	}
 	l.endLocked(cause)
 	l.phase = released
+	if l.overdue != nil {
+		l.overdue.Stop()
+	}
+	if l.reported {
+		l.lock.manager.health.remove(l.token)
+	}
 	return true, lost
 }
 

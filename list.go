@@ -12,7 +12,9 @@ import (
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/watchlock/watchlock/internal/batch"
 	"github.com/watchlock/watchlock/internal/limits"
+	"github.com/watchlock/watchlock/internal/protocol"
 )
 
 const scanPage = 256
@@ -54,7 +56,7 @@ func inspectAll(ctx context.Context, m *Manager, keys []string) ([]State, error)
 	group.SetLimit(scanPage)
 	for i, key := range keys {
 		group.Go(func() (err error) {
-			states[i], err = inspect(ctx, m, newLock(m, []string{key}, nil).keys[0])
+			states[i], err = inspect(ctx, m, protocol.KeysOf(key, false), protocol.Watch{}, m.defaults.longTieWait())
 			// SCAN also returns the keys that an ACL puts out of reach.
 			if redis.IsPermissionError(err) && strings.Contains(err.Error(), "to access") {
 				return nil
@@ -80,6 +82,9 @@ func scan(ctx context.Context, m *Manager, pattern string) iter.Seq2[[]string, e
 				if cursor == 0 {
 					i++
 				}
+			}
+			if err != nil && ctx.Err() == nil && !batch.Permanent(err) {
+				err = outageError{err}
 			}
 			if err != nil {
 				failures = append(failures, err)

@@ -39,7 +39,7 @@ type lock struct {
 func newLock(m *Manager, keys []string, opts []Option) *lock {
 	l := &lock{settings: m.defaults, manager: m}
 	if len(opts) > 0 {
-		l.settings = newSettings(m.defaults.options, opts, m.checkSupport)
+		l.settings = newSettings(m, m.defaults.options, opts)
 	}
 	l.invalid = l.err
 	if len(keys) == 0 {
@@ -56,10 +56,8 @@ func newLock(m *Manager, keys []string, opts []Option) *lock {
 			l.invalid = errors.New("the key is empty")
 		case len(key) > limits.MaxKeyBytes:
 			l.invalid = fmt.Errorf("a key has %d bytes, and the most is %d", len(key), limits.MaxKeyBytes)
-		case m.quorum:
-			l.keys = append(l.keys, protocol.Unqueued(key))
 		default:
-			l.keys = append(l.keys, protocol.Queued(key, l.fencing))
+			l.keys = append(l.keys, protocol.KeysOf(key, l.fencing))
 		}
 	}
 	return l
@@ -88,14 +86,20 @@ func (l *lock) check(ctx context.Context) error {
 
 // acquire is the way into every kind of lock.
 func (l *lock) acquire(ctx context.Context, wait bool) (*Lease, error) {
-	a := attempt{call: call{lock: l, ctx: ctx, wait: wait}, keyTTL: max(l.ttl, l.minHold), minHold: l.minHold}
+	return l.acquireWithin(ctx, wait, l.maxWait)
+}
+
+func (l *lock) acquireWithin(ctx context.Context, wait bool, maxWait time.Duration) (*Lease, error) {
+	a := attempt{call: call{lock: l, ctx: ctx, wait: wait}, keyTTL: max(l.ttl, l.minHold), minHold: l.minHold, maxWait: maxWait}
 	switch {
 	case l.manager.quorum:
 		a.taker = new(quorumTaker)
-	case wait:
-		a.taker = waitTaker{}
-	default:
+	case !wait:
 		a.taker = tryTaker{}
+	case l.unqueued:
+		a.taker = new(pollTaker)
+	default:
+		a.taker = queueTaker{}
 	}
 	return a.run()
 }
@@ -104,6 +108,7 @@ func (l *lock) acquire(ctx context.Context, wait bool) (*Lease, error) {
 func (l *lock) resume(ctx context.Context, ticket protocol.Ticket) error {
 	a := attempt{call: call{lock: l, ctx: ctx}, keyTTL: l.ttl, minHold: ticket.MinHold}
 	a.taker = resumeTaker{marker: protocol.Detached.Mark(ticket.Token)}
+	a.oneByOne = slices.Repeat([]bool{true}, len(l.keys))
 	_, err := a.run()
 	return err
 }
@@ -132,13 +137,13 @@ func (l *lock) lead(ctx context.Context, fn func(context.Context) error) error {
 		return l.wrap(errNilFunc)
 	}
 	for pause := (backoff.Backoff{Limit: min(l.poll, limits.DefaultPoll)}); ; {
-		lease, err := l.acquire(ctx, waiting)
+		lease, err := l.acquireWithin(ctx, waiting, 0)
 		if err == nil {
 			if interrupted, err := lease.run(ctx, fn); !interrupted || ctx.Err() != nil {
 				return err
 			}
 			pause.Reset()
-		} else if !errors.As(err, new(outageError)) {
+		} else if ctx == nil || ctx.Err() != nil || !errors.Is(err, ErrUnavailable) {
 			return err
 		}
 		select {
@@ -154,7 +159,7 @@ func (l *lock) lead(ctx context.Context, fn func(context.Context) error) error {
 // emit queues e for the observers, with the time since something began. It never blocks.
 func (l *lock) emit(ctx context.Context, e Event, since time.Time) {
 	if len(l.observers) > 0 {
-		e.Key, e.Time = l.name, time.Now()
+		e.Key, e.Name, e.Time = l.name, l.group, time.Now()
 		e.Duration = e.Time.Sub(since)
 		l.manager.events.push(queuedEvent{ctx, e, l.observers})
 	}

@@ -28,7 +28,11 @@ type Manager struct {
 	close    context.CancelFunc
 	tasks    tasks.Group // the calls under way, and the goroutines that are not a server's
 	watchdog watchdog
-	waitlist *waitlist
+	listener listener
+	waitlist waitlist
+	watches  watches
+	holders  holders
+	health   health
 	events   eventQueue
 	timers   timerPool
 	inboxes  inboxPool
@@ -59,10 +63,12 @@ func newManager(clients []redis.UniversalClient, quorum bool, opts []Option) *Ma
 	m.servers, m.err = claim.NewServers(m.life, clients)
 	if m.err == nil && quorum {
 		m.err = checkQuorum(clients)
-	} else if m.err == nil {
-		m.waitlist = newWaitlist(m.life, &m.tasks, m.servers.Senders[0])
 	}
-	m.defaults = newSettings(defaultOptions(), opts, m.checkSupport)
+	if m.err == nil {
+		m.listener.init(m)
+	}
+	m.waitlist.listener, m.holders.listener = &m.listener, &m.listener
+	m.defaults = newSettings(m, defaultOptions(), opts)
 	return m
 }
 
@@ -133,7 +139,8 @@ func (m *Manager) RWMutex(key string, opts ...Option) *RWMutex {
 }
 
 // Semaphore returns a semaphore of size permits on key. While it has holders, a
-// request that names another size fails. The options override the Manager's.
+// request that names another size fails with [ErrSizeMismatch], unless it has
+// [WithResizing]. The options override the Manager's.
 func (m *Manager) Semaphore(key string, size int, opts ...Option) *Semaphore {
 	l := newLock(m, []string{key}, opts)
 	switch {
@@ -152,7 +159,7 @@ func (m *Manager) Inspect(ctx context.Context, key string) (State, error) {
 	if err := l.check(ctx); err != nil {
 		return State{}, l.wrap(err)
 	}
-	state, err := inspect(ctx, m, l.keys[0])
+	state, err := inspect(ctx, m, l.keys[0], protocol.Watch{}, l.longTieWait())
 	return state, l.wrap(err)
 }
 
@@ -166,19 +173,38 @@ func (m *Manager) List(ctx context.Context, pattern string) iter.Seq2[State, err
 	return listLocks(ctx, m, pattern)
 }
 
+// Watch yields the present state of the lock at key, and then the state after each
+// change of its holders or their status, until ctx ends or the Manager is closed.
+// A follower finds its leader in Holders[0].Label.
+//
+// It may skip states, above all for a slow reader, but it never goes back and always
+// reaches the latest. Changes that this library makes arrive at once, and others
+// within the poll interval. An outage yields one error and, once it is over, the
+// state again. An error that will not pass ends the watch.
+func (m *Manager) Watch(ctx context.Context, key string) iter.Seq2[State, error] {
+	return watch(ctx, m, key)
+}
+
+// Health fails while some hold was lost more than one TTL ago and has still not
+// been released: its work ignores its context, and may be running beside the next
+// holder. An outage of Redis alone does not fail it. It does no I/O, and is meant
+// for a liveness probe.
+func (m *Manager) Health() error { return m.health.check() }
+
 // Release frees key at once if token holds it, and hands it to the next waiter.
 // Otherwise it returns [ErrNotHeld] and changes nothing. It works from any
 // process, and ignores a minimum hold. If Redis stops answering, the error says
 // whether the key may have been released.
 //
-// It is for a holder that is known to be dead or done. A live one would go on
-// until its next renewal, alongside the next holder; use [Manager.Revoke] for that.
+// It is for a holder that is known to be dead or done. A live one is told, but
+// may not have stopped when the next holder enters; use [Manager.Revoke] for that.
 func (m *Manager) Release(ctx context.Context, key, token string) error {
 	return evict(ctx, m, key, token, (*eviction).release)
 }
 
 // Revoke evicts the holder of key that has token, without ever making two. That
-// holder's next renewal fails with [ErrLost], and the key frees only when it
+// holder's lease ends with [ErrLost], at once if it gets the message and otherwise
+// at its next renewal. The key frees only when it
 // unlocks or its TTL runs out. If token does not hold key, Revoke returns
 // [ErrNotHeld]. Revoking twice is no error.
 func (m *Manager) Revoke(ctx context.Context, key, token string) error {

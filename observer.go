@@ -17,6 +17,7 @@ type Observer func(context.Context, Event)
 type Event struct {
 	Kind     EventKind
 	Key      string // for several keys, the first that was given
+	Name     string // from [WithName]
 	Token    string // empty for EventWaiting and EventAcquireFailed
 	Time     time.Time
 	Duration time.Duration // how long before Time something began; see the kinds
@@ -37,6 +38,9 @@ const (
 	EventAcquireFailed EventKind = "acquire_failed"
 	// EventRenewalFailed reports an error that will be retried. Duration is since the last success.
 	EventRenewalFailed EventKind = "renewal_failed"
+	// EventRenewalRecovered reports that renewal works again after EventRenewalFailed.
+	// Duration is since the success before the failures.
+	EventRenewalRecovered EventKind = "renewal_recovered"
 	// EventLost reports that a hold ended with [ErrLost]. Duration is since it began.
 	EventLost EventKind = "lost"
 	// EventReleased reports that a hold, lost or not, was released or detached.
@@ -44,8 +48,8 @@ const (
 	EventReleased EventKind = "released"
 )
 
-// SlogObserver logs losses as errors, failed renewals as warnings, and all else
-// at debug level. A nil logger means [slog.Default].
+// SlogObserver logs losses as errors, failed renewals as warnings, recoveries as
+// information, and all else at debug level. A nil logger means [slog.Default].
 func SlogObserver(logger *slog.Logger) Observer {
 	if logger == nil {
 		logger = slog.Default()
@@ -57,8 +61,13 @@ func SlogObserver(logger *slog.Logger) Observer {
 			level = slog.LevelError
 		case EventRenewalFailed:
 			level = slog.LevelWarn
+		case EventRenewalRecovered:
+			level = slog.LevelInfo
 		}
 		attrs := []slog.Attr{slog.String("key", e.Key), slog.Duration("duration", e.Duration)}
+		if e.Name != "" {
+			attrs = append(attrs, slog.String("name", e.Name))
+		}
 		if e.Token != "" {
 			attrs = append(attrs, slog.String("token", e.Token))
 		}

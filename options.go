@@ -10,16 +10,17 @@ import (
 type Option func(*options)
 
 type options struct {
-	ttl, grace, poll time.Duration
-	minHold, maxHold time.Duration
-	graceSet         bool
-	nilOption        bool
-	fixed, fencing   bool
-	unqueued         bool
-	replicas         int
-	label            string
-	tokenFunc        func() string
-	observers        []Observer
+	ttl, grace, poll    time.Duration
+	minHold, maxHold    time.Duration
+	maxWait, stallAfter time.Duration
+	graceSet            bool
+	nilOption           bool
+	fixed, fencing      bool
+	unqueued, resizing  bool
+	replicas            int
+	label, group        string
+	tokenFunc           func() string
+	observers           []Observer
 }
 
 // WithTTL sets how long a lock outlives its last renewal, and so how long a
@@ -105,6 +106,34 @@ func WithMinHold(d time.Duration) Option {
 // Zero means no maximum.
 func WithMaxHold(d time.Duration) Option {
 	return func(o *options) { o.maxHold = d }
+}
+
+// WithMaxWait bounds the wait for the lock, and never the work under it. A call
+// that has waited for d returns [ErrLocked], or [ErrUnavailable] if Redis was not
+// answering. [Mutex.Lead] ignores it. Zero means no maximum.
+func WithMaxWait(d time.Duration) Option {
+	return func(o *options) { o.maxWait = d }
+}
+
+// WithProgressTimeout ends the lease with [ErrLost] and [ErrStalled], and stops
+// renewing it, when its work has not called [Progress] for d. The key frees on
+// Unlock, or else within one TTL. Zero means no timeout.
+func WithProgressTimeout(d time.Duration) Option {
+	return func(o *options) { o.stallAfter = d }
+}
+
+// WithResizing lets a semaphore's size change while it has holders. A request is
+// granted only if the permits out would not exceed the size that it names, so there
+// are never more than the largest size in use. Give it to every worker before the
+// size changes: one without it fails with [ErrSizeMismatch] on meeting another size.
+func WithResizing() Option {
+	return func(o *options) { o.resizing = true }
+}
+
+// WithName sets [Event.Name], of at most 256 bytes, under which logs and metrics
+// group many keys: "user" for the keys "user:1", "user:2" and so on.
+func WithName(name string) Option {
+	return func(o *options) { o.group = name }
 }
 
 // WithObserver adds an observer of the lock's events.

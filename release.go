@@ -38,17 +38,25 @@ func dropKeys(lease *Lease) error {
 			case reply.Outcome == vote.Lost && time.Now().Before(lease.Deadline()):
 				err = errTaken
 			case reply.Outcome == vote.Failed && err == nil:
-				err = fmt.Errorf("releasing: %w", reply.Err)
+				err = releaseError(reply)
 			}
 		case <-timer.C:
 			var last error
 			for i := 0; last == nil && i < len(lease.holds); i++ {
 				last = lease.holds[i].claim.ReleaseFailure()
 			}
-			return errors.Join(err, withLastFailure(fmt.Errorf("releasing: %w", batch.ErrNoAnswer), last))
+			return errors.Join(err, outageError{withLastFailure(fmt.Errorf("releasing: %w", batch.ErrNoAnswer), last)})
 		}
 	}
 	m.inboxes.put(in)
+	return err
+}
+
+func releaseError(failed claim.Reply) error {
+	err := fmt.Errorf("releasing: %w", failed.Err)
+	if failed.Failure != claim.Permanent {
+		return outageError{err}
+	}
 	return err
 }
 
@@ -58,7 +66,7 @@ func detachKeys(ctx context.Context, lease *Lease) error {
 	defer c.stop()
 	settled := lease.settled()
 	for _, keys := range lease.lock.keys {
-		switch marked, err := c.mark(keys, lease.token, protocol.Detached.Mark(lease.token), lease.lock.ttl); {
+		switch marked, err := c.mark(keys, protocol.Detached.Mark(lease.token), protocol.Acquire{TTL: lease.lock.ttl, From: lease.token}); {
 		case err != nil:
 			return err
 		case !marked && time.Now().Before(lease.Deadline()):

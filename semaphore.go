@@ -31,11 +31,16 @@ func (s *Semaphore) Do(ctx context.Context, n int, fn func(context.Context) erro
 	return s.permits(n).do(ctx, waiting, fn)
 }
 
+// TryDo is like Do, but calls TryAcquire.
+func (s *Semaphore) TryDo(ctx context.Context, n int, fn func(context.Context) error) error {
+	return s.permits(n).do(ctx, trying, fn)
+}
+
 func (s *Semaphore) permits(n int) *lock {
 	base := s.base
 	l := &lock{
 		settings: base.settings, manager: base.manager, keys: base.keys, name: base.name, invalid: base.invalid,
-		share: protocol.Share{Size: s.size, Weight: n},
+		share: protocol.Share{Size: s.size, Weight: n, Resize: base.resizing},
 	}
 	if l.invalid == nil && (n < 1 || n > s.size) {
 		l.invalid = fmt.Errorf("cannot take %d permits from a semaphore of size %d", n, s.size)

@@ -26,8 +26,7 @@ func defaultOptions() options {
 	return options{ttl: limits.DefaultTTL, poll: limits.DefaultPoll, label: host + ":" + strconv.Itoa(os.Getpid())}
 }
 
-// newSettings applies opts to base. supported says what the servers cannot give.
-func newSettings(base options, opts []Option, supported func(options) error) *settings {
+func newSettings(m *Manager, base options, opts []Option) *settings {
 	s := &settings{options: base}
 	for _, apply := range opts {
 		if apply == nil {
@@ -39,8 +38,8 @@ func newSettings(base options, opts []Option, supported func(options) error) *se
 	if !s.graceSet {
 		s.grace = limits.DefaultGrace(s.ttl)
 	}
-	s.err = errors.Join(s.check(), supported(s.options))
-	s.terms = claim.NewTerms(s.ttl, s.minHold, s.replicas)
+	s.err = errors.Join(s.check(), m.checkSupport(s.options))
+	s.terms = claim.NewTerms(s.ttl, s.minHold, s.replicas, m.quorum)
 	return s
 }
 
@@ -48,12 +47,15 @@ func (s *settings) check() error {
 	err := errors.Join(
 		checkDuration("WithTTL", s.ttl, limits.MinTTL),
 		checkDuration("WithPollInterval", s.poll, limits.MinDuration))
-	if s.minHold != 0 {
-		err = errors.Join(err, checkDuration("WithMinHold", s.minHold, limits.MinDuration))
+	optional := func(option string, d time.Duration) {
+		if d != 0 {
+			err = errors.Join(err, checkDuration(option, d, limits.MinDuration))
+		}
 	}
-	if s.maxHold != 0 {
-		err = errors.Join(err, checkDuration("WithMaxHold", s.maxHold, limits.MinDuration))
-	}
+	optional("WithMinHold", s.minHold)
+	optional("WithMaxHold", s.maxHold)
+	optional("WithMaxWait", s.maxWait)
+	optional("WithProgressTimeout", s.stallAfter)
 	switch {
 	case err != nil:
 		return err
@@ -69,6 +71,8 @@ func (s *settings) check() error {
 		return fmt.Errorf("WithReplicas(%d): the number must not be negative", s.replicas)
 	case len(s.label) > limits.MaxLabelBytes:
 		return fmt.Errorf("WithLabel: the label has %d bytes, and the most is %d", len(s.label), limits.MaxLabelBytes)
+	case len(s.group) > limits.MaxLabelBytes:
+		return fmt.Errorf("WithName: the name has %d bytes, and the most is %d", len(s.group), limits.MaxLabelBytes)
 	case slices.ContainsFunc(s.observers, func(o Observer) bool { return o == nil }):
 		return errors.New("WithObserver: the observer is nil")
 	}

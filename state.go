@@ -32,9 +32,12 @@ const (
 
 // A Holder is one who holds a lock, or waits for it.
 type Holder struct {
-	Token  string    // what [Manager.Release] and [Manager.Revoke] take
-	Label  string    // empty for a foreign token
-	Asked  time.Time // by the asker's clock; zero for a foreign token
+	Token string    // what [Manager.Release] and [Manager.Revoke] take
+	Label string    // empty for a foreign token
+	Asked time.Time // by the asker's clock; zero for a foreign token
+	// Since is when the hold began, or the wait. For a holder that had to queue it
+	// is by the server's clock, and otherwise it is Asked.
+	Since  time.Time
 	Status Status
 	Weight int           // a semaphore's permits, and otherwise 1
 	TTL    time.Duration // until the hold, or the place in the queue, lapses
@@ -89,5 +92,8 @@ func newHolder(entry protocol.Entry) Holder {
 		h.Status = StatusCooling
 	}
 	h.Asked, h.Label, _ = protocol.ParseToken(protocol.Unmarked(token))
+	if h.Since = entry.Since; h.Since.IsZero() {
+		h.Since = h.Asked
+	}
 	return h
 }

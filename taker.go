@@ -9,8 +9,8 @@ import (
 	"github.com/watchlock/watchlock/internal/vote"
 )
 
-// A taker is one way of getting a key: by trying once, by waiting, from a quorum,
-// or with a ticket.
+// A taker is one way of getting a key: by trying once, in the queue, by polling,
+// from a quorum, or with a ticket.
 type taker interface {
 	// take returns the reply that won h's key for the attempt's lease, or an error.
 	take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error)
@@ -30,11 +30,12 @@ func (releasing) undo(c *claim.Claim, done func(claim.Reply)) bool { return c.Ab
 type tryTaker struct{ releasing }
 
 func (tryTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+	began := time.Now()
 	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want})
 	// A script clears away only so many dead holders and waiters at a time. If
 	// there may be more, the refusal is not yet the truth.
 	for err == nil && reply.Outcome != vote.Won {
-		if reply.RetryIn > 0 || time.Since(a.began) >= briefOutage {
+		if reply.RetryIn > 0 || time.Since(began) >= briefOutage {
 			return reply, ErrLocked
 		}
 		if err = a.sleep(time.Millisecond); err == nil {
@@ -46,10 +47,10 @@ func (tryTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, e
 
 func (tryTaker) retry(_ *attempt, failure error, _ bool) (time.Duration, error) { return 0, failure }
 
-// A waitTaker waits for a key on one server, in the key's queue or by polling.
-type waitTaker struct{ releasing }
+// A queueTaker waits for a key on one server, in the key's queue.
+type queueTaker struct{ releasing }
 
-func (t waitTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
 	// The first request does not queue, so it is the same for every lock and
 	// shares a script call with the others. It also leaves nothing to clean up.
 	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want})
@@ -57,9 +58,6 @@ func (t waitTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply
 		return reply, err
 	}
 	a.announceWait()
-	if a.lock.unqueued && !a.nested {
-		return t.poll(a, h, want, reply)
-	}
 	if reply, err = t.queue(a, h, want); err == nil {
 		h.claim.Adopt() // a message may be all that said so
 	}
@@ -67,13 +65,13 @@ func (t waitTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply
 }
 
 // queue keeps a place in the queue until a reply or a message says that the key is ours.
-func (waitTaker) queue(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
-	list := a.lock.manager.waitlist
+func (queueTaker) queue(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
+	list := &a.lock.manager.waitlist
 	w := list.join(h.claim.Keys().Lock(), a.lock.settings, a.nested)
 	a.waiter = w
 	defer func() {
 		a.waiter = nil
-		list.leave(w, want.Share.Exclusive())
+		list.leave(w, err == nil, want.Share.Exclusive())
 	}()
 	for {
 		for pause := list.untilRefresh(w); pause > 0; pause = list.untilRefresh(w) {
@@ -92,20 +90,33 @@ func (waitTaker) queue(a *attempt, h *hold, want protocol.Acquire) (claim.Reply,
 	}
 }
 
-func (waitTaker) poll(a *attempt, h *hold, want protocol.Acquire, reply claim.Reply) (_ claim.Reply, err error) {
-	for err == nil && reply.Outcome != vote.Won {
-		if err = a.sleep(min(a.lock.pollPause(), afterLapse(reply.RetryIn))); err == nil {
-			reply, err = a.request(h, claim.Acquire{Acquire: want})
-		}
-	}
-	return reply, err
-}
-
-func (waitTaker) retry(_ *attempt, failure error, _ bool) (time.Duration, error) {
+func (queueTaker) retry(_ *attempt, failure error, _ bool) (time.Duration, error) {
 	if !busy(failure) {
 		return 0, failure
 	}
 	return briefPause(), nil
+}
+
+// A pollTaker waits for a key on one server without a place in the queue.
+type pollTaker struct {
+	releasing
+	retryIn time.Duration // from the last refusal
+}
+
+func (t *pollTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+	if a.nested { // only the front of the queue gets it past those who wait for its share
+		return queueTaker{}.take(a, h, want)
+	}
+	reply, err := tryTaker{}.take(a, h, want)
+	t.retryIn = reply.RetryIn
+	return reply, err
+}
+
+func (t *pollTaker) retry(a *attempt, failure error, _ bool) (time.Duration, error) {
+	if !busy(failure) {
+		return 0, failure
+	}
+	return min(a.lock.pollPause(), afterLapse(t.retryIn)), nil
 }
 
 // briefPause keeps apart two calls that have just got in each other's way.

@@ -13,7 +13,7 @@ import (
 var (
 	errTicketSpent   = fmt.Errorf("%w: the ticket was used already, or its lock expired or was revoked", ErrNotHeld)
 	errTicketRaced   = errors.New("another Resume took a part of the lock")
-	errTicketInDoubt = errors.New("another Resume came between, and Redis did not answer in full; try the ticket again")
+	errTicketInDoubt = outageError{errors.New("another Resume came between, and Redis did not answer in full; try the ticket again")}
 )
 
 // A resumeTaker takes a key over from the marker that Detach left there.
@@ -37,7 +37,7 @@ func (t resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Rep
 // prolongs it, so a dead ticket would otherwise keep those that it has left.
 func (t resumeTaker) checkTicket(a *attempt) error {
 	for _, keys := range a.lock.keys {
-		if there, err := a.mark(keys, t.marker, t.marker, protocol.KeepExpiry); err != nil {
+		if there, err := a.mark(keys, t.marker, protocol.Acquire{TTL: protocol.KeepExpiry, From: t.marker}); err != nil {
 			return err
 		} else if !there {
 			return errTicketSpent

@@ -190,7 +190,7 @@ func TestRefreshThatLandsAfterDetachIsCleanedUp(t *testing.T) {
 		mu := m.Mutex(f.key)
 		waiting := f.startLock(mu)
 		f.awaitWaiters(f.key, 1)
-		f.promptly("the waiter has subscribed", func() bool { return len(f.redis.PubSubChannels(f.ctx, "*").Val()) == 1 })
+		f.promptly("the waiter has subscribed", func() bool { return len(f.redis.PubSubChannels(f.ctx, "*").Val()) > 0 })
 		late := proxy.Hold(faultproxy.Request, acquireSHA)
 		f.await("a refresh is in flight", late.Sprung)
 		f.requireNoError(holder.Unlock(f.ctx))

@@ -341,6 +341,7 @@ func TestManyWaitersAreQuietOnFewConnections(t *testing.T) {
 		}
 		if f.bubble {
 			const seconds = 3
+			f.sleep(time.Second) // a waiter that joined alone polls once, even if another overtook it
 			requests := proxy.Counter("evalsha")
 			f.sleep(seconds * time.Second)
 			f.require(requests() == keys*seconds, "%d requests were sent, want one a second for each of %d keys", requests(), keys)
@@ -362,7 +363,19 @@ func TestUncontendedLockPublishesNothingAndMakesNoOtherKey(t *testing.T) {
 		f.require(f.redis.Get(f.ctx, f.key).Val() == mu.Lease().Token(), "the value is not the token")
 		f.requireNoError(mu.Unlock(f.ctx))
 		stats := f.redis.Info(f.ctx, "commandstats").Val()
-		f.require(strings.Contains(stats, "cmdstat_del") && !strings.Contains(stats, "publish") && !strings.Contains(stats, "subscribe"), "the server ran:\n%s", stats)
+		f.require(strings.Contains(stats, "cmdstat_del") && !strings.Contains(stats, "publish"), "the server ran:\n%s", stats)
+	})
+}
+
+func TestBriefHoldNeedsNoSubscription(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager()
+		subscriptions := proxy.Counter("subscribe")
+		mu := f.mustLock(m.Mutex(f.key))
+		f.sleep(10 * time.Millisecond)
+		f.requireNoError(mu.Unlock(f.ctx))
+		f.sleep(time.Second)
+		f.require(subscriptions() == 0, "it subscribed %d times", subscriptions())
 	})
 }
 

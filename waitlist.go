@@ -2,17 +2,11 @@ package watchlock
 
 import (
 	"container/list"
-	"context"
 	"sync"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/watchlock/watchlock/internal/backoff"
-	"github.com/watchlock/watchlock/internal/batch"
 	"github.com/watchlock/watchlock/internal/protocol"
-	"github.com/watchlock/watchlock/internal/pubsub"
-	"github.com/watchlock/watchlock/internal/tasks"
 )
 
 const (
@@ -36,8 +30,7 @@ const (
 // since none behind it can be served sooner: a long queue is as quiet as a short one.
 // Its polls also tell Redis that it is alive.
 type waitlist struct {
-	channel      string
-	subscription *pubsub.Subscription
+	listener *listener
 
 	mu      sync.Mutex // also guards the waiters and the queues
 	lastID  int64
@@ -51,6 +44,7 @@ type localQueue struct {
 	joined      int       // with those that Redis has yet to give a place
 	placed      list.List // the others, in order of arrival
 	nextRefresh time.Time // the end of the refreshes that have been spaced out
+	silentSince time.Time // the sending of the first refresh since one was answered, if any
 }
 
 // A waiter is one call that waits for one key.
@@ -78,23 +72,15 @@ type waiter struct {
 	turn       time.Time // if set, when its spaced-out refresh may go
 }
 
-func newWaitlist(life context.Context, group *tasks.Group, server *batch.Sender) *waitlist {
-	wl := &waitlist{channel: protocol.NewChannel(), waiters: map[int64]*waiter{}, queues: map[string]*localQueue{}}
-	wl.subscription = pubsub.New(life, group, pubsub.Config{
-		Channel: wl.channel, OnMessage: wl.deliver, OnLive: wl.refreshAll,
-		// Every cluster node hears every message. One is picked anew for each
-		// connection, so a frozen node is not tried for ever.
-		Client: func(timeout time.Duration) (redis.UniversalClient, error) { return server.Subscriber("", timeout) },
-	})
-	return wl
-}
-
 // join adds a waiter for key. One that holds a share of the lock already goes to
 // the front of the queue, because those in it may be waiting for that share.
 func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
-	wl.subscription.Join()
+	wl.listener.join()
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
+	if wl.queues == nil {
+		wl.waiters, wl.queues = map[int64]*waiter{}, map[string]*localQueue{}
+	}
 	queue := wl.queues[key]
 	if queue == nil {
 		queue = &localQueue{key: key}
@@ -110,11 +96,15 @@ func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
 	return w
 }
 
-func (wl *waitlist) leave(w *waiter, exclusive bool) {
-	wl.subscription.Leave()
+// leave removes w, which has won the key if won is set.
+func (wl *waitlist) leave(w *waiter, won, exclusive bool) {
+	wl.listener.leave()
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	delete(wl.waiters, w.id)
+	if won {
+		w.queue.silentSince = time.Time{}
+	}
 	if w.queue.joined--; w.queue.joined == 0 {
 		delete(wl.queues, w.queue.key)
 	}
@@ -152,6 +142,9 @@ func (wl *waitlist) untilRefresh(w *waiter) time.Duration {
 func (wl *waitlist) refreshing(w *waiter) *protocol.QueueEntry {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
+	if w.queue.silentSince.IsZero() {
+		w.queue.silentSince = time.Now()
+	}
 	quiet := w.queue.joined > 1 && !w.isFirst()
 	if w.placeFor = w.placeTTL(); quiet {
 		w.placeFor = max(w.placeFor, time.Duration(w.queue.joined)*placeTTLPerWaiter)
@@ -159,7 +152,7 @@ func (wl *waitlist) refreshing(w *waiter) *protocol.QueueEntry {
 	w.promised = !quiet && w.window() < w.placeFor
 	w.lastSent, w.refreshNow, w.turn = time.Since(w.joined), false, time.Time{}
 	return &protocol.QueueEntry{
-		Channel: wl.channel, Echo: protocol.Echo{Waiter: w.id, Stamp: w.lastSent, PlaceTTL: w.placeFor},
+		Channel: wl.listener.channel, Echo: protocol.Echo{Waiter: w.id, Stamp: w.lastSent, PlaceTTL: w.placeFor},
 		Window: w.window(), Quiet: quiet,
 		Arrival: w.arrival, // so that a waiter that was taken for dead gets its place back
 	}
@@ -170,7 +163,7 @@ func (wl *waitlist) queued(w *waiter, reply protocol.Reply) {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	sent, now := w.joined.Add(w.lastSent), time.Now()
-	w.lastQueued, w.roundTrip = w.lastSent, now.Sub(sent)
+	w.lastQueued, w.roundTrip, w.queue.silentSince = w.lastSent, now.Sub(sent), time.Time{}
 	w.refreshAt, w.pollAt = sent.Add(w.placeFor/3), sent.Add(w.pollEvery())
 	if lapse := now.Add(afterLapse(reply.RetryIn)); lapse.Before(w.pollAt) {
 		w.pollAt = lapse
@@ -180,6 +173,17 @@ func (wl *waitlist) queued(w *waiter, reply protocol.Reply) {
 		w.arrival = reply.Arrival
 		w.stepIn()
 	}
+}
+
+// silence returns how long Redis has left the waiters of w's key without an answer.
+// Most of them seldom ask, and learn of an outage only from the first.
+func (wl *waitlist) silence(w *waiter) time.Duration {
+	wl.mu.Lock()
+	defer wl.mu.Unlock()
+	if w.queue.silentSince.IsZero() {
+		return 0
+	}
+	return time.Since(w.queue.silentSince)
 }
 
 // usableGrant reports whether a message has made w the holder, and the sending
@@ -236,14 +240,7 @@ func (w *waiter) pollEvery() time.Duration { return min(w.poll, w.placeTTL()/3) 
 
 func (w *waiter) requestRefresh() {
 	w.refreshNow = true
-	w.signal()
-}
-
-func (w *waiter) signal() {
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
+	signal(w.wake)
 }
 
 func (w *waiter) stepIn() {
@@ -264,7 +261,7 @@ func (w *waiter) stepOut() (next *waiter) {
 	}
 	if w.isFirst() && w.entry.Next() != nil {
 		next = w.entry.Next().Value.(*waiter)
-		next.signal()
+		signal(next.wake)
 	}
 	w.queue.placed.Remove(w.entry)
 	w.entry = nil

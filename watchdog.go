@@ -109,7 +109,9 @@ func (w *watchdog) leases() []*Lease {
 
 func (w *watchdog) renewDue() {
 	for h := w.nextDue(); h != nil; h = w.nextDue() {
-		renew(h)
+		if h.lease.wantsRenewal(h) {
+			renew(h)
+		}
 	}
 }
 
@@ -135,20 +137,31 @@ func (w *watchdog) nextDue() *hold {
 
 // renew sends one renewal, and gives the reply to the lease.
 func renew(h *hold) {
-	lease := h.lease
-	if !lease.wantsRenewal(h) {
-		return
-	}
 	h.claim.Extend(func(reply claim.Reply) {
 		switch reply.Outcome {
 		case vote.Won:
-			_ = lease.confirm(h, reply.Sent) // if the lease has ended, its holder knows
+			_ = h.lease.confirm(h, reply.Sent) // if the lease has ended, its holder knows
 		case vote.Lost:
-			lease.end(errTaken)
+			h.lease.end(errTaken)
 		default:
-			lease.renewalFailed(h, reply.Sent, reply.Err)
+			h.lease.renewalFailed(h, reply.Sent, reply.Err)
 		}
 	})
+}
+
+// recheck asks at once whether a lease still holds its keys, without prolonging a fixed one.
+func recheck(lease *Lease) {
+	for i := range lease.holds {
+		if h := &lease.holds[i]; !lease.lock.fixed {
+			renew(h)
+		} else {
+			h.claim.Verify(func(reply claim.Reply) {
+				if reply.Outcome == vote.Lost {
+					lease.end(errTaken)
+				}
+			})
+		}
+	}
 }
 
 // A holdHeap orders holds by when they are due. It keeps the times itself,

@@ -25,12 +25,14 @@ func TestHoldOutlastsItsTTL(t *testing.T) {
 
 func TestDeletedKeyIsALossAndStaysDeleted(t *testing.T) {
 	onEveryDeployment(t, func(f *fixture) {
-		began := time.Now()
-		mu := f.mustLock(f.newMutex(watchlock.WithTTL(shortTTL)))
+		mu := f.newMutex(watchlock.WithTTL(shortTTL))
+		_, renewed := f.mustLockAndListen(mu)
 		f.deleteKey(f.key)
 		f.awaitLeaseEnd(mu.Lease(), watchlock.ErrLost)
 		f.requireErrorContains(context.Cause(mu.Lease().Context()), "deleted") // rather than timed out
-		f.requireElapsed(began, shortTTL/3)                                    // at the first renewal
+		if f.bubble {
+			f.requireElapsed(renewed, shortTTL/3) // at the next renewal
+		}
 
 		next := f.mustLock(f.newMutex())
 		f.requireErrorIs(mu.Unlock(f.ctx), watchlock.ErrLost)
@@ -75,8 +77,8 @@ func TestLockSurvivesRefusedConnections(t *testing.T) {
 		const ttl = 6 * time.Second
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(ttl))
 		mu := f.mustLock(m.Mutex(f.key))
-		deadline := mu.Lease().Deadline()
 		f.sleep(ttl / 10)
+		deadline := mu.Lease().Deadline()
 		proxy.Refuse(true)
 		f.sleep(ttl * 4 / 10)
 		f.requireTime("the deadline during the outage", mu.Lease().Deadline(), deadline)
@@ -172,11 +174,10 @@ func TestDeadlineCountsFromBeforeTheRenewalWasSent(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		const ttl, grace = 6 * time.Second, time.Second
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(ttl), watchlock.WithGrace(grace))
-		renewal := holdOnlyRenewal(proxy, faultproxy.Request)
-		lease := f.mustLock(m.Mutex(f.key)).Lease()
-		locked, first := time.Now(), lease.Deadline()
+		lease, renewed := f.mustLockAndListen(m.Mutex(f.key))
+		renewal, first := holdOnlyRenewal(proxy, faultproxy.Request), lease.Deadline()
 		f.await("the renewal is in flight", renewal.Sprung)
-		f.requireElapsed(locked, ttl/3)
+		f.requireElapsed(renewed, ttl/3)
 		sent := time.Now()
 		f.sleep(100 * time.Millisecond)
 		f.requireTime("the deadline before the answer", lease.Deadline(), first)

@@ -5,6 +5,7 @@
 --
 --   size N     share the lock: N permits in all, or 0 for any number of readers
 --   weight N   take N permits (default 1)
+--   resize 1   the holders may have named another size; N replaces it
 --   wait MS    if refused, join the queue, or keep the place there, for MS
 --   channel C  where to publish "granted NOTE" or "retry NOTE" for this waiter
 --   note NOTE  what to echo there; like the channel, it has no white space
@@ -12,6 +13,7 @@
 --   quiet 1    it will ask that often only once it is first in the queue
 --   arrival N  if it has no place, take the one numbered N, if that is vacant
 --   from OLD   succeed only by taking over from the holder OLD
+--   hint TEXT  after taking over, publish "evicted TEXT" on watchlock:evictions
 --   floor N    make the fence at least N
 --   explain 1  if refused, give the long reply and name the holder
 --   also       one more lock for each further token; KEYS repeats for each
@@ -70,8 +72,8 @@ local function read_arguments(first, allowed, most_keys)
   return args
 end
 
-local args = read_arguments(3, {size = -1, weight = 1, wait = 1, channel = TEXT, note = TEXT, window = 1,
-  quiet = 1, arrival = 1, from = TEXT, floor = 0, explain = 1}, 3)
+local args = read_arguments(3, {size = -1, weight = 1, resize = 1, wait = 1, channel = TEXT, note = TEXT,
+  window = 1, quiet = 1, arrival = 1, from = TEXT, hint = TEXT, floor = 0, explain = 1}, 3)
 local ttl, size, weight = tonumber(ARGV[2] or ''), args.size or -1, args.weight or 1
 
 local function is_word(text) return not text or string.find(text, '^%S+$') end
@@ -81,6 +83,7 @@ local function problem()
   if not string.find(ARGV[2] or '', '^[1-9]%d*$') or ttl > MOST then return 'ttl_ms must be a whole number from 1 to 2^53' end
   if size ~= 0 and weight > math.abs(size) then return 'the weight is more than the size' end
   if not is_word(args.channel) or not is_word(args.note) then return 'channel and note must be one word each' end
+  if args.arrival and args.arrival >= 2 ^ 44 and args.arrival <= 2 ^ 47 then return 'arrivals from 2^44 to 2^47 are reserved' end
   for _, token in ipairs(args.tokens) do
     if token == '' then return 'a token is empty' end
     if (args.size or args.from) and (token == 'watchlock:size' or token == 'watchlock:used'
@@ -132,6 +135,24 @@ local function score(key, member)
   return value and tonumber(value)
 end
 
+-- The queue's key also holds two kinds of note, at scores that no waiter's index
+-- has: who watches the lock, by expiry; and when each holder that had to wait got
+-- it. While there are any, GUARD has score 0, so that the highest score is never
+-- negative. Earlier scripts count arrivals on from it.
+local WATCHER, WATCHERS = '!', 2 ^ 44 -- the prefix, and what is added to the time before it is negated
+local STARTED, STARTS = '@', 2 ^ 46
+local GUARD = 'watchlock:notes'
+
+-- Makes the queue's key, if it exists, last for at least ms.
+local function keep_queue(queue, ms)
+  if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
+end
+
+local function add_note(queue, member, base, time, lasts)
+  redis.call('ZADD', queue, int(-(base + time)), member, 0, GUARD)
+  keep_queue(queue, lasts)
+end
+
 local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
 
 -- How many lapsed shares, and how many waiters, a call deals with for each lock.
@@ -143,8 +164,13 @@ local function holds(lock, token)
   return lock.owner == token
 end
 
-local function fits(lock, size, weight)
-  return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
+-- A request has a size, a weight, and resize if it may name another size than the holders did.
+local function same_kind(lock, request)
+  return lock.size == request.size or (request.resize and request.size > 0 and (lock.size or 0) > 0)
+end
+
+local function fits(lock, request)
+  return lock.free or (same_kind(lock, request) and (request.size == UNLIMITED or lock.used + request.weight <= request.size))
 end
 
 local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) or -1) end
@@ -152,7 +178,7 @@ local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) 
 local function remove_share(lock, token)
   local weight = weight_of(lock, token)
   redis.call('ZREM', lock.key, token, WEIGHT .. token)
-  lock.used = lock.used - weight
+  lock.used, lock.changed = lock.used - weight, true
   return weight
 end
 
@@ -179,7 +205,7 @@ end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
 -- or owner, or size and used; with none of them it is somebody's data.
-local function read_lock(key)
+local function read_lock(key, queue)
   local kind = redis.call('TYPE', key).ok
   local lock = {key = key, free = kind == 'none'}
   if kind == 'string' then
@@ -187,27 +213,32 @@ local function read_lock(key)
   elseif kind == 'zset' and score(key, SIZE) then
     lock.size, lock.used = -score(key, SIZE), -score(key, USED)
     local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()), 'LIMIT', 0, STEPS)
-    for _, token in ipairs(lapsed) do remove_share(lock, token) end
+    for _, token in ipairs(lapsed) do
+      remove_share(lock, token)
+      if queue then redis.pcall('ZREM', queue, STARTED .. token) end
+    end
     if #lapsed > 0 then save_shares(lock) end
     lock.backlog = #lapsed == STEPS
   end
   return lock
 end
 
-local function grant(lock, token, size, weight, expiry)
-  if lock.free and size ~= EXCLUSIVE then lock.size, lock.used = size, 0 end
-  lock.free = false
-  if size == EXCLUSIVE then
+local function grant(lock, token, request, expiry)
+  if lock.free then lock.used = 0 end
+  lock.free, lock.changed = false, true
+  if request.size == EXCLUSIVE then
     redis.call('SET', lock.key, token, 'PXAT', int(expiry))
     lock.owner = token
   else
-    add_share(lock, token, weight, expiry)
+    lock.size = request.size
+    add_share(lock, token, request.weight, expiry)
     save_shares(lock)
   end
 end
 
 -- Puts new where old was, with no moment in between at which the lock is free.
 local function swap(lock, old, new, expiry)
+  local changed = lock.changed or old ~= new
   if lock.size then
     add_share(lock, new, remove_share(lock, old), expiry)
     save_shares(lock)
@@ -216,6 +247,7 @@ local function swap(lock, old, new, expiry)
     redis.call('SET', lock.key, new, 'PXAT', int(expiry))
     lock.owner = new
   end
+  lock.changed = changed
 end
 
 -- A queue is a sorted set with two members for each waiter: its place, scored
@@ -225,14 +257,15 @@ end
 -- know nothing of windows pass it by. due is when the waiter counts as absent.
 local INDEX = '?'
 local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
-local WINDOW = '^(.*);window=(%d+),due=(%d+),quiet=([01])$'
+local WINDOW = '^(.*);window=(%d+)([,a-z]*),due=(%d+),quiet=([01])$'
 
 local function read_place(place)
   local expiry, size, weight, channel, note, token = string.match(place, PLACE)
-  local own_note, window, due, quiet = string.match(note, WINDOW)
+  local own_note, window, resize, due, quiet = string.match(note, WINDOW)
   return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
     channel = channel, note = own_note or note, token = token,
-    window = window and tonumber(window), due = tonumber(due or expiry), quiet = quiet == '1'}
+    window = window and tonumber(window), resize = resize == ',resize',
+    due = tonumber(due or expiry), quiet = quiet == '1'}
 end
 
 local function arrival_of(queue, token)
@@ -245,7 +278,8 @@ local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue
 local function write_place(queue, waiter, arrival)
   local note = waiter.note
   if waiter.window then
-    note = note .. ';window=' .. int(waiter.window) .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+    note = note .. ';window=' .. int(waiter.window) .. (waiter.resize and ',resize' or '')
+      .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
   end
   local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
   redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
@@ -259,12 +293,13 @@ local function tell(waiter, news, detail)
   redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
--- The waiter may have died just now, so it gets the lock only for its window.
--- The message says how much sooner than the place that ends.
-local function grant_to_waiter(lock, waiter)
-  local expiry = window_end(waiter)
-  grant(lock, waiter.token, waiter.size, waiter.weight, expiry)
-  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+-- Any waiter but the caller may have died just now, so it gets the lock only for
+-- its window. The message says how much sooner than the place that ends.
+local function grant_to_waiter(lock, queue, waiter, caller_ttl)
+  local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+  grant(lock, waiter.token, waiter, expiry)
+  if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
+  if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
 end
 
 -- A waiter that has come to the front must ask within its window, like any other.
@@ -283,6 +318,7 @@ end
 -- front. It gets no such credit right behind an absent waiter. That is why any
 -- number of dead waiters cost one window in all.
 local function hand_off(lock, queue, caller, caller_ttl)
+  if lock.free then redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
   local behind_absent = false
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
@@ -292,7 +328,7 @@ local function hand_off(lock, queue, caller, caller_ttl)
     behind_absent = waiter.due <= now()
     local wants = not behind_absent and not holds(lock, waiter.token)
 
-    if wants and not fits(lock, waiter.size, waiter.weight) then
+    if wants and not fits(lock, waiter) then
       if waiter.quiet then end_quiet(queue, waiter) end
       return waiter
     elseif step == STEPS then
@@ -300,16 +336,33 @@ local function hand_off(lock, queue, caller, caller_ttl)
       tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
       lock.backlog = true
       return waiter
-    elseif wants and waiter.token == caller then
-      grant(lock, caller, waiter.size, waiter.weight, now() + caller_ttl)
     elseif wants then
-      grant_to_waiter(lock, waiter)
+      grant_to_waiter(lock, queue, waiter, waiter.token == caller and caller_ttl)
     elseif behind_absent and waiter.expiry > now() then
       tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
     if not places[2] then return nil end -- while its slot migrates, a key just removed must not be touched
   end
+end
+
+local MOST_WATCHERS = 1000 -- any more find out by polling
+
+-- Tells the watchers if the holders have changed, and clears away a guard that is
+-- all that is left. Nothing depends on either, so callers contain its errors.
+local function announce(lock, queue)
+  local lowest = lock.changed and redis.call('ZRANGE', queue, 0, 0)[1]
+  if lowest == GUARD then
+    redis.call('ZREM', queue, GUARD)
+  elseif lowest then
+    local live = redis.call('ZRANGEBYSCORE', queue, int(-2 * WATCHERS), int(-(WATCHERS + now())), 'LIMIT', 0, MOST_WATCHERS)
+    for _, watcher in ipairs(live) do redis.pcall('PUBLISH', string.sub(watcher, #WATCHER + 1), 'changed ' .. lock.key) end
+  end
+end
+
+-- A holder that was evicted may be listening anywhere, so all of them are told.
+local function announce_eviction()
+  if args.hint then redis.pcall('PUBLISH', 'watchlock:evictions', 'evicted ' .. args.hint) end
 end
 
 local FRONT = 2 ^ 40 -- arrivals below this are chosen by their waiters, and come before the clock's
@@ -331,11 +384,11 @@ local function join(queue, token)
   else
     arrival = next_arrival(queue)
   end
-  local waiter = {expiry = now() + args.wait, size = size, weight = weight, token = token,
+  local waiter = {expiry = now() + args.wait, size = size, weight = weight, resize = args.resize, token = token,
     channel = args.channel or '-', note = args.note or '-', window = args.window, quiet = args.quiet}
   waiter.due = window_end(waiter)
   write_place(queue, waiter, arrival)
-  if redis.call('PTTL', queue) < args.wait then redis.call('PEXPIRE', queue, int(args.wait)) end
+  keep_queue(queue, args.wait)
   return arrival
 end
 
@@ -349,6 +402,8 @@ local function next_fence(counter)
   redis.call('SET', counter, int(fence), 'PXAT', int(math.floor(fence / 1000) + FENCE_KEPT_MS))
   return fence
 end
+
+local request = {size = size, weight = weight, resize = args.resize}
 
 local function acquired(counter, again)
   if not counter and not again then return 1 end
@@ -364,6 +419,7 @@ local function take_over(lock, old, token)
   else
     local left = redis.call('PTTL', lock.key)
     if left < 0 and args.from then -- a foreign holder that counts on no expiry
+      lock.changed = old ~= token
       return redis.call('SET', lock.key, token)
     end
     clock = nil -- read after PTTL, so that the sum errs on the late side
@@ -389,21 +445,23 @@ local function next_lapse(lock, first, token)
   return left
 end
 
-local function acquire(key, queue, counter, token)
-  local lock = read_lock(key)
+local function acquire(lock, queue, counter, token)
   if holds(lock, token) then -- a resent request, or a waiter that was handed the lock
-    if not args.from and ((lock.size or EXCLUSIVE) ~= size or (lock.size and weight_of(lock, token) ~= weight)) then
-      return usage('the token holds the key already, with another size or weight; a token must never repeat')
+    if not args.from and (math.min(lock.size or EXCLUSIVE, 1) ~= math.min(size, 1)
+        or (lock.size and weight_of(lock, token) ~= weight)) then
+      return usage('the token holds the key already, as another kind or weight; a token must never repeat')
     end
     take_over(lock, token, token)
+    if queue and (args.wait or args.from == token) and score(queue, STARTED .. token) then keep_queue(queue, ttl) end
     return acquired(counter, true)
   end
   if args.from then
     if not holds(lock, args.from) then return 0 end
     take_over(lock, args.from, token)
+    announce_eviction()
     return acquired(counter)
   end
-  if lock.size and size ~= EXCLUSIVE and size ~= lock.size then
+  if lock.size and size ~= EXCLUSIVE and not same_kind(lock, request) then
     return redis.error_reply('WRONGSIZE the key is in use with size ' .. int(lock.size) ..
       ', not ' .. int(size) .. ' (0 stands for a read-write lock)')
   end
@@ -412,8 +470,8 @@ local function acquire(key, queue, counter, token)
   local arrival = queue and args.wait and join(queue, token) or 0
   local first = queue and hand_off(lock, queue, token, ttl)
   if holds(lock, token) then return acquired(counter) end
-  if not first and fits(lock, size, weight) then
-    grant(lock, token, size, weight, now() + ttl)
+  if not first and fits(lock, request) then
+    grant(lock, token, request, now() + ttl)
     return acquired(counter)
   end
   if not queue and not args.explain then return 0 end
@@ -421,8 +479,12 @@ local function acquire(key, queue, counter, token)
 end
 
 for i, token in ipairs(tokens) do
-  local at = (i - 1) * keys_each
-  replies[i] = replies[i]
-    or acquire(KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3], token)
+  if not replies[i] then
+    local at = (i - 1) * keys_each
+    local queue = keys_each > 1 and KEYS[at + 2]
+    local lock = read_lock(KEYS[at + 1], queue)
+    replies[i] = acquire(lock, queue, keys_each > 2 and KEYS[at + 3], token)
+    if queue then pcall(announce, lock, queue) end
+  end
 end
 return #tokens == 1 and replies[1] or replies

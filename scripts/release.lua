@@ -5,6 +5,7 @@
 --
 --   keep MS   leave the lock taken, by a marker that nobody owns, for MS
 --   check 1   give up nothing, but reply as a release would
+--   hint TEXT after a release, publish "evicted TEXT" on watchlock:evictions
 --   also      one more lock for each further token; KEYS repeats for each
 --
 -- Reply, or with "also" a list of them:
@@ -57,7 +58,7 @@ local function read_arguments(first, allowed, most_keys)
   return args
 end
 
-local args = read_arguments(2, {keep = 0, check = 1}, 2)
+local args = read_arguments(2, {keep = 0, check = 1, hint = TEXT}, 2)
 if args.problem then return redis.error_reply('ERR usage: release key , token [option value]...: ' .. args.problem) end
 
 -- The plain case again, for many mutexes at once.
@@ -101,6 +102,24 @@ local function score(key, member)
   return value and tonumber(value)
 end
 
+-- The queue's key also holds two kinds of note, at scores that no waiter's index
+-- has: who watches the lock, by expiry; and when each holder that had to wait got
+-- it. While there are any, GUARD has score 0, so that the highest score is never
+-- negative. Earlier scripts count arrivals on from it.
+local WATCHER, WATCHERS = '!', 2 ^ 44 -- the prefix, and what is added to the time before it is negated
+local STARTED, STARTS = '@', 2 ^ 46
+local GUARD = 'watchlock:notes'
+
+-- Makes the queue's key, if it exists, last for at least ms.
+local function keep_queue(queue, ms)
+  if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
+end
+
+local function add_note(queue, member, base, time, lasts)
+  redis.call('ZADD', queue, int(-(base + time)), member, 0, GUARD)
+  keep_queue(queue, lasts)
+end
+
 local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
 
 -- How many lapsed shares, and how many waiters, a call deals with for each lock.
@@ -112,8 +131,13 @@ local function holds(lock, token)
   return lock.owner == token
 end
 
-local function fits(lock, size, weight)
-  return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
+-- A request has a size, a weight, and resize if it may name another size than the holders did.
+local function same_kind(lock, request)
+  return lock.size == request.size or (request.resize and request.size > 0 and (lock.size or 0) > 0)
+end
+
+local function fits(lock, request)
+  return lock.free or (same_kind(lock, request) and (request.size == UNLIMITED or lock.used + request.weight <= request.size))
 end
 
 local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) or -1) end
@@ -121,7 +145,7 @@ local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) 
 local function remove_share(lock, token)
   local weight = weight_of(lock, token)
   redis.call('ZREM', lock.key, token, WEIGHT .. token)
-  lock.used = lock.used - weight
+  lock.used, lock.changed = lock.used - weight, true
   return weight
 end
 
@@ -148,7 +172,7 @@ end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
 -- or owner, or size and used; with none of them it is somebody's data.
-local function read_lock(key)
+local function read_lock(key, queue)
   local kind = redis.call('TYPE', key).ok
   local lock = {key = key, free = kind == 'none'}
   if kind == 'string' then
@@ -156,27 +180,32 @@ local function read_lock(key)
   elseif kind == 'zset' and score(key, SIZE) then
     lock.size, lock.used = -score(key, SIZE), -score(key, USED)
     local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()), 'LIMIT', 0, STEPS)
-    for _, token in ipairs(lapsed) do remove_share(lock, token) end
+    for _, token in ipairs(lapsed) do
+      remove_share(lock, token)
+      if queue then redis.pcall('ZREM', queue, STARTED .. token) end
+    end
     if #lapsed > 0 then save_shares(lock) end
     lock.backlog = #lapsed == STEPS
   end
   return lock
 end
 
-local function grant(lock, token, size, weight, expiry)
-  if lock.free and size ~= EXCLUSIVE then lock.size, lock.used = size, 0 end
-  lock.free = false
-  if size == EXCLUSIVE then
+local function grant(lock, token, request, expiry)
+  if lock.free then lock.used = 0 end
+  lock.free, lock.changed = false, true
+  if request.size == EXCLUSIVE then
     redis.call('SET', lock.key, token, 'PXAT', int(expiry))
     lock.owner = token
   else
-    add_share(lock, token, weight, expiry)
+    lock.size = request.size
+    add_share(lock, token, request.weight, expiry)
     save_shares(lock)
   end
 end
 
 -- Puts new where old was, with no moment in between at which the lock is free.
 local function swap(lock, old, new, expiry)
+  local changed = lock.changed or old ~= new
   if lock.size then
     add_share(lock, new, remove_share(lock, old), expiry)
     save_shares(lock)
@@ -185,6 +214,7 @@ local function swap(lock, old, new, expiry)
     redis.call('SET', lock.key, new, 'PXAT', int(expiry))
     lock.owner = new
   end
+  lock.changed = changed
 end
 
 -- A queue is a sorted set with two members for each waiter: its place, scored
@@ -194,14 +224,15 @@ end
 -- know nothing of windows pass it by. due is when the waiter counts as absent.
 local INDEX = '?'
 local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
-local WINDOW = '^(.*);window=(%d+),due=(%d+),quiet=([01])$'
+local WINDOW = '^(.*);window=(%d+)([,a-z]*),due=(%d+),quiet=([01])$'
 
 local function read_place(place)
   local expiry, size, weight, channel, note, token = string.match(place, PLACE)
-  local own_note, window, due, quiet = string.match(note, WINDOW)
+  local own_note, window, resize, due, quiet = string.match(note, WINDOW)
   return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
     channel = channel, note = own_note or note, token = token,
-    window = window and tonumber(window), due = tonumber(due or expiry), quiet = quiet == '1'}
+    window = window and tonumber(window), resize = resize == ',resize',
+    due = tonumber(due or expiry), quiet = quiet == '1'}
 end
 
 local function arrival_of(queue, token)
@@ -214,7 +245,8 @@ local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue
 local function write_place(queue, waiter, arrival)
   local note = waiter.note
   if waiter.window then
-    note = note .. ';window=' .. int(waiter.window) .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+    note = note .. ';window=' .. int(waiter.window) .. (waiter.resize and ',resize' or '')
+      .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
   end
   local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
   redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
@@ -228,12 +260,13 @@ local function tell(waiter, news, detail)
   redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
--- The waiter may have died just now, so it gets the lock only for its window.
--- The message says how much sooner than the place that ends.
-local function grant_to_waiter(lock, waiter)
-  local expiry = window_end(waiter)
-  grant(lock, waiter.token, waiter.size, waiter.weight, expiry)
-  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+-- Any waiter but the caller may have died just now, so it gets the lock only for
+-- its window. The message says how much sooner than the place that ends.
+local function grant_to_waiter(lock, queue, waiter, caller_ttl)
+  local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+  grant(lock, waiter.token, waiter, expiry)
+  if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
+  if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
 end
 
 -- A waiter that has come to the front must ask within its window, like any other.
@@ -252,6 +285,7 @@ end
 -- front. It gets no such credit right behind an absent waiter. That is why any
 -- number of dead waiters cost one window in all.
 local function hand_off(lock, queue, caller, caller_ttl)
+  if lock.free then redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
   local behind_absent = false
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
@@ -261,7 +295,7 @@ local function hand_off(lock, queue, caller, caller_ttl)
     behind_absent = waiter.due <= now()
     local wants = not behind_absent and not holds(lock, waiter.token)
 
-    if wants and not fits(lock, waiter.size, waiter.weight) then
+    if wants and not fits(lock, waiter) then
       if waiter.quiet then end_quiet(queue, waiter) end
       return waiter
     elseif step == STEPS then
@@ -269,16 +303,33 @@ local function hand_off(lock, queue, caller, caller_ttl)
       tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
       lock.backlog = true
       return waiter
-    elseif wants and waiter.token == caller then
-      grant(lock, caller, waiter.size, waiter.weight, now() + caller_ttl)
     elseif wants then
-      grant_to_waiter(lock, waiter)
+      grant_to_waiter(lock, queue, waiter, waiter.token == caller and caller_ttl)
     elseif behind_absent and waiter.expiry > now() then
       tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
     if not places[2] then return nil end -- while its slot migrates, a key just removed must not be touched
   end
+end
+
+local MOST_WATCHERS = 1000 -- any more find out by polling
+
+-- Tells the watchers if the holders have changed, and clears away a guard that is
+-- all that is left. Nothing depends on either, so callers contain its errors.
+local function announce(lock, queue)
+  local lowest = lock.changed and redis.call('ZRANGE', queue, 0, 0)[1]
+  if lowest == GUARD then
+    redis.call('ZREM', queue, GUARD)
+  elseif lowest then
+    local live = redis.call('ZRANGEBYSCORE', queue, int(-2 * WATCHERS), int(-(WATCHERS + now())), 'LIMIT', 0, MOST_WATCHERS)
+    for _, watcher in ipairs(live) do redis.pcall('PUBLISH', string.sub(watcher, #WATCHER + 1), 'changed ' .. lock.key) end
+  end
+end
+
+-- A holder that was evicted may be listening anywhere, so all of them are told.
+local function announce_eviction()
+  if args.hint then redis.pcall('PUBLISH', 'watchlock:evictions', 'evicted ' .. args.hint) end
 end
 
 local REVOKED, COOLING = 'watchlock:revoked:', 'watchlock:cooling:'
@@ -291,8 +342,9 @@ local function let_go(lock, holder, token)
     save_shares(lock)
   else
     redis.call('DEL', lock.key)
-    lock.free, lock.owner = true, nil
+    lock.free, lock.owner, lock.changed = true, nil, true
   end
+  announce_eviction()
 end
 
 local function serve_queue(lock, queue, token, released)
@@ -301,12 +353,14 @@ local function serve_queue(lock, queue, token, released)
     remove_place(queue, arrival)
     redis.call('ZREM', queue, INDEX .. token)
   end
+  if lock.changed and not lock.free then redis.call('ZREM', queue, STARTED .. token) end
   local first = hand_off(lock, queue)
   if first and args.keep then tell(first, 'retry') end -- to learn the new expiry
+  announce(lock, queue)
 end
 
 local function release(key, queue, token)
-  local lock, holder, reply = read_lock(key), nil, 0
+  local lock, holder, reply = read_lock(key, queue), nil, 0
   if holds(lock, token) then
     holder, reply = token, 1
   elseif holds(lock, REVOKED .. token) then

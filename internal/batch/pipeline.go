@@ -174,7 +174,7 @@ func (s *Sender) amend(g group) bool {
 		for _, r := range g.requests {
 			r.withSource = true
 		}
-	case replied(err, "TRYAGAIN ") && first.FirstKeyOK && len(first.keys()) > 1:
+	case (replied(err, "TRYAGAIN ") || replied(err, "NOPERM ")) && first.FirstKeyOK && len(first.keys()) > 1:
 		for _, r := range g.requests {
 			r.partial = true
 		}

@@ -37,7 +37,7 @@ type Call struct {
 	Urgent bool
 
 	Alone      bool // the script takes one lock at a time
-	FirstKeyOK bool // run with the first key alone while its slot migrates
+	FirstKeyOK bool // run with the first key alone while its slot migrates, or if an ACL refuses the others
 }
 
 func (c *Call) equal(other *Call) bool {

@@ -29,6 +29,7 @@ type Claim struct {
 	one         [1]serverState // backs on, when there is one server
 	renewals    int            // how many have been sent
 	regainPause time.Duration
+	waited      bool  // it has been in the queue, which then notes when it got the key
 	stopped     bool  // no renewal or regain may be sent any more
 	releaseErr  error // why a release last failed
 }
@@ -74,6 +75,8 @@ type Acquire struct {
 	protocol.Acquire
 	Counting
 	Fresh bool // it is an error for the token to hold the key already
+	// Marking is set when the token is a marker. It needs the queue only to tell watchers.
+	Marking bool
 }
 
 // Acquire asks for the key. It is safe to repeat, as the script knows its own token.
@@ -83,8 +86,12 @@ func (c *Claim) Acquire(request Acquire, done func(Reply)) {
 		b.oneRival, b.splitFails = request.Explain, request.From != ""
 	}
 	call, fresh := c.terms.acquireCall(request.Acquire), request.Fresh
+	if request.Marking {
+		call.FirstKeyOK = true
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.waited = c.waited || request.Wait != nil
 	for i := range c.on {
 		c.sendAcquire(i, call, func(reply Reply) Reply {
 			if fresh && reply.Again && !reply.MayHaveRun {
@@ -172,7 +179,12 @@ func (c *Claim) Check(counting Counting, done func(Reply)) {
 
 // Extend renews the hold. done is not called if too few requests leave: a server
 // gets none while its last is still queued, since it would only wait behind that one.
-func (c *Claim) Extend(done func(Reply)) {
+func (c *Claim) Extend(done func(Reply)) { c.extend(c.terms.extend, done) }
+
+// Verify is Extend for a hold that is to keep the expiry that it has.
+func (c *Claim) Verify(done func(Reply)) { c.extend(c.terms.verify, done) }
+
+func (c *Claim) extend(call *batch.Call, done func(Reply)) {
 	c.mu.Lock()
 	if c.stopped {
 		c.mu.Unlock()
@@ -191,7 +203,7 @@ func (c *Claim) Extend(done func(Reply)) {
 		case s.standing != voting:
 			against++
 		case s.renewal == nil || !s.renewal.Queued():
-			c.sendExtend(i, b)
+			c.sendExtend(i, call, b)
 		}
 	}
 	c.mu.Unlock()
@@ -201,9 +213,12 @@ func (c *Claim) Extend(done func(Reply)) {
 }
 
 // sendExtend needs c.mu.
-func (c *Claim) sendExtend(server int, b ballot) {
+func (c *Claim) sendExtend(server int, call *batch.Call, b ballot) {
 	s := &c.on[server]
-	request := &batch.Request{Call: c.terms.extend, Keys: c.keys.Alone(), Token: c.token}
+	request := &batch.Request{Call: call, Keys: c.keys.Alone(), Token: c.token}
+	if c.waited {
+		request.Keys = c.keys.WithoutFence()
+	}
 	request.Done = func(result batch.Result) {
 		reply := readReply(request.Call, result, protocol.ParseExtend)
 		c.mu.Lock()
@@ -325,6 +340,15 @@ func (c *Claim) Drop(keepUntil time.Time, counting Counting, done func(Reply)) {
 	}
 }
 
+// Evict is Drop for somebody else's token, whose holder is told.
+func (c *Claim) Evict(counting Counting, done func(Reply)) {
+	c.Adopt()
+	b := newBallot(c.servers.Rule, counting, done)
+	for i := range c.on {
+		c.cleanUp(cleanup{server: i, evict: true, ballot: b})
+	}
+}
+
 // Abandon is Drop for a claim that never became a lock, or that a marker has
 // replaced. If restore is set, it takes the token's place rather than nothing.
 //
@@ -385,6 +409,12 @@ func (c *Claim) afterAcquires(server int, wake func()) {
 	if !inFlight {
 		wake()
 	}
+}
+
+func (c *Claim) hasWaited() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.waited
 }
 
 func (c *Claim) noteReleaseFailure(err error) {

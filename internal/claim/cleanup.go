@@ -27,6 +27,7 @@ type cleanup struct {
 	server    int
 	keepUntil time.Time // the end of the minimum hold, if any
 	restore   string    // the marker to put in the token's place, if any
+	evict     bool      // the holder is somebody else, and is told
 	ballot    ballot    // takes the first conclusive reply; zero once it has it
 
 	began      time.Time
@@ -48,10 +49,13 @@ func (c *cleanup) send() {
 	claim, terms := c.claim, c.claim.terms
 	c.acquireInFlight, c.lateAcquire = claim.acquiresAt(c.server)
 	request := &batch.Request{Call: terms.release, Keys: claim.keys.WithoutFence(), Token: claim.token, Done: c.receive}
-	if c.restore != "" {
+	switch {
+	case c.restore != "":
 		request.Call = terms.acquireCall(protocol.Acquire{TTL: protocol.KeepExpiry, From: claim.token})
-		request.Replicas, request.Keys, request.Token = 0, claim.keys.Alone(), c.restore
-	} else if !c.keepUntil.IsZero() {
+		request.Replicas, request.FirstKeyOK, request.Token = 0, true, c.restore
+	case c.evict:
+		request.Call = terms.releaseCall(protocol.Release{Evict: claim.token})
+	case !c.keepUntil.IsZero():
 		request.Call = terms.releaseCall(protocol.Release{Keep: time.Until(c.keepUntil)})
 	}
 	claim.servers.Senders[c.server].Send(request)
@@ -65,7 +69,7 @@ func (c *cleanup) receive(result batch.Result) {
 	reply := readReply(c.claim.terms.release, result, parse)
 	// While its slot migrates, a release may have to run without the queue. If the
 	// token did not hold the key, it may then still have a place there.
-	unfinished := reply.Outcome == vote.Failed || reply.Outcome == vote.Lost && result.Partial
+	unfinished := reply.Outcome == vote.Failed || reply.Outcome == vote.Lost && result.Partial && c.claim.hasWaited()
 
 	c.mayHaveRun = c.mayHaveRun || reply.MayHaveRun
 	switch {

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/watchlock/watchlock/internal/batch"
 	"github.com/watchlock/watchlock/internal/protocol"
 	"github.com/watchlock/watchlock/internal/vote"
@@ -13,6 +15,8 @@ import (
 var (
 	// ErrNotReplicated reports a write that too few replicas acknowledged.
 	ErrNotReplicated = errors.New("not acknowledged by enough replicas")
+	// ErrSizeMismatch reports a shared lock whose holders name another size.
+	ErrSizeMismatch = errors.New("the semaphore has another size")
 	// ErrTokenRepeated reports that a token that should be new holds the key already.
 	ErrTokenRepeated = errors.New("WithTokenFunc returned a token that holds this lock already; it must never repeat a value")
 )
@@ -58,6 +62,9 @@ func failedReply(err error, mayHaveRun bool) Reply {
 
 // readReply interprets one server's result.
 func readReply(call *batch.Call, result batch.Result, parse func(any) (protocol.Reply, error)) Reply {
+	if result.Err != nil && redis.HasErrorPrefix(result.Err, "WRONGSIZE ") {
+		return failedReply(fmt.Errorf("%w: %w", ErrSizeMismatch, result.Err), result.Unseen)
+	}
 	if result.Err != nil {
 		return failedReply(result.Err, result.Unseen)
 	}

@@ -36,6 +36,9 @@ func NewServers(closing context.Context, clients []redis.UniversalClient) (*Serv
 	return s, nil
 }
 
+// Tasks returns the group in which to count work that waits on one server.
+func (s *Servers) Tasks(server int) *tasks.Group { return &s.tasks[server] }
+
 // Wait reports whether the work in the background ended within the limit. It
 // does not wait long for a minority, whose requests time out by themselves.
 func (s *Servers) Wait(limit time.Duration) bool {

@@ -21,19 +21,21 @@ type Terms struct {
 	lifetime time.Duration // the longest that one request can leave a token on a server
 	timeout  time.Duration // for one request
 	replicas int
+	unqueued bool // nobody waits in the queue, so every request can do without it
 
 	// The usual calls are made once, which also makes them quick to merge.
-	acquire, extend, release *batch.Call
+	acquire, extend, verify, release *batch.Call
 }
 
 // NewTerms returns the terms of locks with the given options.
-func NewTerms(ttl, minHold time.Duration, replicas int) *Terms {
-	t := &Terms{ttl: ttl, lifetime: max(ttl, minHold), timeout: limits.RequestTimeout(ttl), replicas: replicas}
+func NewTerms(ttl, minHold time.Duration, replicas int, unqueued bool) *Terms {
+	t := &Terms{ttl: ttl, lifetime: max(ttl, minHold), timeout: limits.RequestTimeout(ttl), replicas: replicas, unqueued: unqueued}
 	t.acquire, t.release = t.acquireCall(protocol.Acquire{TTL: ttl}), t.releaseCall(protocol.Release{})
 	t.extend = &batch.Call{
 		Script: extendScript, Args: protocol.Extend{TTL: ttl}.Args(),
-		Timeout: t.timeout, Replicas: replicas, Urgent: true,
+		Timeout: t.timeout, Replicas: replicas, Urgent: true, FirstKeyOK: true,
 	}
+	t.verify = &batch.Call{Script: extendScript, Args: protocol.Extend{TTL: protocol.KeepExpiry}.Args(), Timeout: t.timeout, Urgent: true, FirstKeyOK: true}
 	return t
 }
 
@@ -41,7 +43,10 @@ func (t *Terms) acquireCall(args protocol.Acquire) *batch.Call {
 	if t.acquire != nil && args == (protocol.Acquire{TTL: t.ttl}) {
 		return t.acquire
 	}
-	return &batch.Call{Script: acquireScript, Args: args.Args(), Timeout: t.timeout, Replicas: t.replicas, Alone: args.Wait != nil}
+	return &batch.Call{
+		Script: acquireScript, Args: args.Args(), Timeout: t.timeout, Replicas: t.replicas,
+		Alone: args.Wait != nil, FirstKeyOK: t.unqueued,
+	}
 }
 
 func (t *Terms) releaseCall(args protocol.Release) *batch.Call {

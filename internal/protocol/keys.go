@@ -2,15 +2,11 @@ package protocol
 
 import "github.com/watchlock/watchlock/internal/keyname"
 
-// Keys are the KEYS of acquire.lua: the lock's key, then its queue and its fence
-// counter, as far as it has them.
+// Keys are the KEYS of acquire.lua: the lock's key, its queue, and its fence counter if it has one.
 type Keys []string
 
-// Unqueued returns the Keys of a lock that has no helper keys.
-func Unqueued(key string) Keys { return Keys{key} }
-
-// Queued returns the Keys of a lock that has a queue, and perhaps a fence.
-func Queued(key string, fenced bool) Keys {
+// KeysOf returns the Keys of the lock at key.
+func KeysOf(key string, fenced bool) Keys {
 	if fenced {
 		return Keys{key, keyname.Queue(key), keyname.Fence(key)}
 	}

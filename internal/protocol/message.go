@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"fmt"
+	"hash/fnv"
 	"strconv"
 	"strings"
 	"time"
@@ -9,8 +10,37 @@ import (
 	"github.com/google/uuid"
 )
 
-// NewChannel returns a channel name for one Manager's waiters.
+// NewChannel returns a channel name for one Manager's waiters and watches.
 func NewChannel() string { return reserved + uuid.NewString() }
+
+// EvictionChannel is where every holder hears of evictions.
+const EvictionChannel = reserved + "evictions"
+
+// A Hint stands for a token in a message that others may read. Two tokens can
+// share one, so a holder that hears its own only renews, to learn the truth.
+type Hint uint64
+
+// HintOf returns the 64-bit FNV-1a hash of token.
+func HintOf(token string) Hint {
+	hash := fnv.New64a()
+	_, _ = hash.Write([]byte(token)) // a hash accepts every write
+	return Hint(hash.Sum64())
+}
+
+func (h Hint) String() string { return strconv.FormatUint(uint64(h), 16) }
+
+// ParseEviction reads "evicted HINT", and reports false for any other message.
+func ParseEviction(text string) (Hint, bool) {
+	digits, ok := strings.CutPrefix(text, "evicted ")
+	if !ok {
+		return 0, false
+	}
+	hint, err := strconv.ParseUint(digits, 16, 64)
+	return Hint(hint), err == nil
+}
+
+// ParseChange reads "changed KEY", and reports false for any other message.
+func ParseChange(text string) (key string, ok bool) { return strings.CutPrefix(text, "changed ") }
 
 // An Echo is stored with a place in the queue, and comes back in the messages for
 // it. It names the request that last refreshed the place, which need not be the

@@ -17,6 +17,7 @@ type Acquire struct {
 	TTL     time.Duration
 	Share   Share
 	From    string      // succeed only by taking over from this holder
+	Evict   bool        // tell that holder, who is to lose its lease
 	Floor   int64       // the least fence
 	Explain bool        // if refused, name the holder
 	Wait    *QueueEntry // if refused, join the queue or stay in it
@@ -24,8 +25,9 @@ type Acquire struct {
 
 // A Share is the part of a lock that is asked for. The zero Share is all of it.
 type Share struct {
-	Weight int // permits; 1 for a reader
-	Size   int // the permits in all, or 0 for any number of readers
+	Weight int  // permits; 1 for a reader
+	Size   int  // the permits in all, or 0 for any number of readers
+	Resize bool // the holders may have named another size
 }
 
 // Exclusive reports whether s leaves room for nobody else, as a mutex's does.
@@ -36,7 +38,7 @@ type QueueEntry struct {
 	Channel string // where its messages go
 	Echo    Echo   // what they carry; it also says how long the place lasts
 	// Window is how often the waiter promises to ask, and how long a hand-off to
-	// it lasts. It has no effect unless it is shorter than the place.
+	// it lasts. It ends with the place at the latest.
 	Window  time.Duration
 	Quiet   bool  // the promise holds only once the waiter is first in the queue
 	Arrival int64 // the number to take if it has no place; 0 for the back
@@ -48,8 +50,14 @@ func (a Acquire) Args() []string {
 	if !a.Share.Exclusive() {
 		args = append(args, "size", strconv.Itoa(a.Share.Size), "weight", strconv.Itoa(a.Share.Weight))
 	}
+	if a.Share.Resize {
+		args = append(args, "resize", "1")
+	}
 	if a.From != "" {
 		args = append(args, "from", a.From)
+	}
+	if a.Evict {
+		args = append(args, "hint", HintOf(a.From).String())
 	}
 	if a.Floor > 0 {
 		args = append(args, "floor", strconv.FormatInt(a.Floor, 10))
@@ -65,11 +73,9 @@ func (a Acquire) Args() []string {
 
 func (e *QueueEntry) appendArgs(args []string) []string {
 	args = append(args, "wait", milliseconds(e.Echo.PlaceTTL), "channel", e.Channel, "note", e.Echo.String())
-	if e.Window < e.Echo.PlaceTTL {
-		args = append(args, "window", milliseconds(e.Window))
-		if e.Quiet {
-			args = append(args, "quiet", "1")
-		}
+	args = append(args, "window", milliseconds(e.Window))
+	if e.Quiet {
+		args = append(args, "quiet", "1")
 	}
 	if e.Arrival > 0 {
 		args = append(args, "arrival", strconv.FormatInt(e.Arrival, 10))
@@ -87,6 +93,7 @@ func (e Extend) Args() []string { return []string{milliseconds(e.TTL)} }
 type Release struct {
 	Keep  time.Duration // if positive, leave the lock cooling for so long
 	Check bool          // give up nothing, but reply as a release would
+	Evict string        // if set, the token of a holder to tell that it has lost its lease
 }
 
 // Args returns the arguments as the script takes them.
@@ -97,7 +104,24 @@ func (r Release) Args() (args []string) {
 	if r.Check {
 		args = append(args, "check", "1")
 	}
+	if r.Evict != "" {
+		args = append(args, "hint", HintOf(r.Evict).String())
+	}
 	return args
+}
+
+// Watch is the arguments of inspect.lua that follow the page. The zero Watch only inspects.
+type Watch struct {
+	Channel string
+	For     time.Duration
+}
+
+// Args returns the arguments as the script takes them.
+func (w Watch) Args() []string {
+	if w.Channel == "" {
+		return nil
+	}
+	return []string{milliseconds(w.For), w.Channel}
 }
 
 // milliseconds rounds up, so that Redis never keeps a key for less than we count on.

@@ -36,6 +36,7 @@ type Entry struct {
 	Stored string // a token, with its markers if it has any
 	Weight int
 	TTL    time.Duration
+	Since  time.Time // when a holder that had to wait got the lock; otherwise zero
 }
 
 // The members of a shared lock that are not holders.
@@ -47,7 +48,7 @@ const (
 // ParseInspect reads a page from inspect.lua, as go-redis decodes it.
 func ParseInspect(reply any) (Snapshot, error) {
 	list, _ := reply.([]any)
-	if len(list) != 6 {
+	if len(list) != 7 {
 		return Snapshot{}, badReply("inspect", reply)
 	}
 	keyType, isType := list[0].(string)
@@ -56,7 +57,8 @@ func ParseInspect(reply any) (Snapshot, error) {
 	content, isContent := texts(list[3])
 	places, isPlaces := texts(list[4])
 	next, isNext := list[5].(string)
-	valid := isType && isTTL && isNow && isContent && isPlaces && isNext
+	starts, isStarts := texts(list[6])
+	valid := isStarts && isType && isTTL && isNow && isContent && isPlaces && isNext
 
 	s := Snapshot{Layout: Other, TTL: duration(ttl), Next: next}
 	switch {
@@ -69,7 +71,7 @@ func ParseInspect(reply any) (Snapshot, error) {
 		s.Layout = Shared
 		valid = valid && keyType == "zset" && s.readShares(content, now)
 	}
-	if !valid {
+	if !valid || !s.readStarts(starts) {
 		return Snapshot{}, badReply("inspect", reply)
 	}
 	for _, place := range places {
@@ -99,6 +101,20 @@ func (s *Snapshot) readShares(content []string, now int64) bool {
 		}
 	}
 	return len(content) == 0
+}
+
+// readStarts reads holders and times, which come in the order of the holders.
+func (s *Snapshot) readStarts(starts []string) bool {
+	for i := range s.Holders {
+		if len(starts) >= 2 && starts[0] == s.Holders[i].Stored {
+			ms, err := strconv.ParseInt(starts[1], 10, 64)
+			if err != nil {
+				return false
+			}
+			s.Holders[i].Since, starts = time.UnixMilli(ms), starts[2:]
+		}
+	}
+	return len(starts)%2 == 0
 }
 
 // placePattern is "expiry size weight channel note token". A note may end in a

@@ -29,7 +29,7 @@ const (
 // Config describes a Subscription. Its functions run on one goroutine, with no
 // mutex held, and hold up later messages while they run.
 type Config struct {
-	Channel string
+	Channels []string
 	// Client returns the client for the next connection, with reads and writes
 	// that take at most timeout.
 	Client    func(timeout time.Duration) (redis.UniversalClient, error)
@@ -117,23 +117,27 @@ func (s *Subscription) receive() error {
 	conn := client.Subscribe(s.life)
 	hangUp := func() { _ = conn.Close() } // a second Close fails, harmlessly
 	defer hangUp()
-	defer context.AfterFunc(s.life, hangUp)()
 	// A user who may not ping could never tell a dead connection, and learns that here.
 	if err := conn.Ping(s.life); err != nil {
 		return err
 	}
-	if err := conn.Subscribe(s.life, s.config.Channel); err != nil {
+	if err := conn.Subscribe(s.life, s.config.Channels...); err != nil {
 		return err
 	}
+	defer context.AfterFunc(s.life, hangUp)()
+	// After an error go-redis dials again by itself, under a mutex that Close
+	// needs. It gives that up at once if the context has ended, and reads regardless.
+	noRedial, cancel := context.WithCancel(context.Background())
+	cancel()
 
 	for pinged := false; ; {
-		received, err := conn.ReceiveTimeout(s.life, silence)
+		received, err := conn.ReceiveTimeout(noRedial, silence)
 		silent := errors.Is(err, os.ErrDeadlineExceeded)
 		switch {
 		case silent && s.unused():
 			return nil
 		case silent && !pinged:
-			err = conn.Ping(s.life)
+			err = conn.Ping(noRedial)
 		}
 		if err != nil {
 			return err
@@ -144,7 +148,9 @@ func (s *Subscription) receive() error {
 		case *redis.Message:
 			s.config.OnMessage(received.Payload)
 		case *redis.Subscription: // the only proof that it is live
-			s.config.OnLive()
+			if received.Count == len(s.config.Channels) {
+				s.config.OnLive()
+			}
 		}
 	}
 }

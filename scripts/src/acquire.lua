@@ -5,6 +5,7 @@
 --
 --   size N     share the lock: N permits in all, or 0 for any number of readers
 --   weight N   take N permits (default 1)
+--   resize 1   the holders may have named another size; N replaces it
 --   wait MS    if refused, join the queue, or keep the place there, for MS
 --   channel C  where to publish "granted NOTE" or "retry NOTE" for this waiter
 --   note NOTE  what to echo there; like the channel, it has no white space
@@ -12,6 +13,7 @@
 --   quiet 1    it will ask that often only once it is first in the queue
 --   arrival N  if it has no place, take the one numbered N, if that is vacant
 --   from OLD   succeed only by taking over from the holder OLD
+--   hint TEXT  after taking over, publish "evicted TEXT" on watchlock:evictions
 --   floor N    make the fence at least N
 --   explain 1  if refused, give the long reply and name the holder
 --   also       one more lock for each further token; KEYS repeats for each
@@ -34,8 +36,8 @@ end
 
 --include lib/arguments.lua
 
-local args = read_arguments(3, {size = -1, weight = 1, wait = 1, channel = TEXT, note = TEXT, window = 1,
-  quiet = 1, arrival = 1, from = TEXT, floor = 0, explain = 1}, 3)
+local args = read_arguments(3, {size = -1, weight = 1, resize = 1, wait = 1, channel = TEXT, note = TEXT,
+  window = 1, quiet = 1, arrival = 1, from = TEXT, hint = TEXT, floor = 0, explain = 1}, 3)
 local ttl, size, weight = tonumber(ARGV[2] or ''), args.size or -1, args.weight or 1
 
 local function is_word(text) return not text or string.find(text, '^%S+$') end
@@ -45,6 +47,7 @@ local function problem()
   if not string.find(ARGV[2] or '', '^[1-9]%d*$') or ttl > MOST then return 'ttl_ms must be a whole number from 1 to 2^53' end
   if size ~= 0 and weight > math.abs(size) then return 'the weight is more than the size' end
   if not is_word(args.channel) or not is_word(args.note) then return 'channel and note must be one word each' end
+  if args.arrival and args.arrival >= 2 ^ 44 and args.arrival <= 2 ^ 47 then return 'arrivals from 2^44 to 2^47 are reserved' end
   for _, token in ipairs(args.tokens) do
     if token == '' then return 'a token is empty' end
     if (args.size or args.from) and (token == 'watchlock:size' or token == 'watchlock:used'
@@ -76,15 +79,21 @@ end
 
 --include lib/layout.lua
 
+--include lib/notes.lua
+
 --include lib/lock.lua
 
 --include lib/queue.lua
 
 --include lib/handoff.lua
 
+--include lib/announce.lua
+
 --include lib/join.lua
 
 --include lib/fence.lua
+
+local request = {size = size, weight = weight, resize = args.resize}
 
 local function acquired(counter, again)
   if not counter and not again then return 1 end
@@ -100,6 +109,7 @@ local function take_over(lock, old, token)
   else
     local left = redis.call('PTTL', lock.key)
     if left < 0 and args.from then -- a foreign holder that counts on no expiry
+      lock.changed = old ~= token
       return redis.call('SET', lock.key, token)
     end
     clock = nil -- read after PTTL, so that the sum errs on the late side
@@ -125,21 +135,23 @@ local function next_lapse(lock, first, token)
   return left
 end
 
-local function acquire(key, queue, counter, token)
-  local lock = read_lock(key)
+local function acquire(lock, queue, counter, token)
   if holds(lock, token) then -- a resent request, or a waiter that was handed the lock
-    if not args.from and ((lock.size or EXCLUSIVE) ~= size or (lock.size and weight_of(lock, token) ~= weight)) then
-      return usage('the token holds the key already, with another size or weight; a token must never repeat')
+    if not args.from and (math.min(lock.size or EXCLUSIVE, 1) ~= math.min(size, 1)
+        or (lock.size and weight_of(lock, token) ~= weight)) then
+      return usage('the token holds the key already, as another kind or weight; a token must never repeat')
     end
     take_over(lock, token, token)
+    if queue and (args.wait or args.from == token) and score(queue, STARTED .. token) then keep_queue(queue, ttl) end
     return acquired(counter, true)
   end
   if args.from then
     if not holds(lock, args.from) then return 0 end
     take_over(lock, args.from, token)
+    announce_eviction()
     return acquired(counter)
   end
-  if lock.size and size ~= EXCLUSIVE and size ~= lock.size then
+  if lock.size and size ~= EXCLUSIVE and not same_kind(lock, request) then
     return redis.error_reply('WRONGSIZE the key is in use with size ' .. int(lock.size) ..
       ', not ' .. int(size) .. ' (0 stands for a read-write lock)')
   end
@@ -148,8 +160,8 @@ local function acquire(key, queue, counter, token)
   local arrival = queue and args.wait and join(queue, token) or 0
   local first = queue and hand_off(lock, queue, token, ttl)
   if holds(lock, token) then return acquired(counter) end
-  if not first and fits(lock, size, weight) then
-    grant(lock, token, size, weight, now() + ttl)
+  if not first and fits(lock, request) then
+    grant(lock, token, request, now() + ttl)
     return acquired(counter)
   end
   if not queue and not args.explain then return 0 end
@@ -157,8 +169,12 @@ local function acquire(key, queue, counter, token)
 end
 
 for i, token in ipairs(tokens) do
-  local at = (i - 1) * keys_each
-  replies[i] = replies[i]
-    or acquire(KEYS[at + 1], keys_each > 1 and KEYS[at + 2], keys_each > 2 and KEYS[at + 3], token)
+  if not replies[i] then
+    local at = (i - 1) * keys_each
+    local queue = keys_each > 1 and KEYS[at + 2]
+    local lock = read_lock(KEYS[at + 1], queue)
+    replies[i] = acquire(lock, queue, keys_each > 2 and KEYS[at + 3], token)
+    if queue then pcall(announce, lock, queue) end
+  end
 end
 return #tokens == 1 and replies[1] or replies

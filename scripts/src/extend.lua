@@ -1,17 +1,20 @@
 -- Makes a held lock last for at least ttl_ms from now. It never creates or
 -- shortens one.
 --
--- KEYS  key
+-- KEYS  key [queue]
 -- ARGV  token ttl_ms [also token...]
 --
---   also   one more lock for each further token, and one more key for each
+--   also   one more lock for each further token; KEYS repeats for each
+--
+-- The queue's key is prolonged too, for it notes when a holder that waited got the lock.
 --
 -- Reply, or with "also" a list of them:
 --   1   extended
 --   0   the token does not hold the lock
 
 local tokens, ttl = {ARGV[1], unpack(ARGV, 4)}, tonumber(string.match(ARGV[2] or '', '^[1-9]%d*$') or 0)
-if #KEYS == 0 or #KEYS ~= #tokens or ttl == 0 or ttl > 2 ^ 53 or (ARGV[3] or 'also') ~= 'also' then
+local keys_each = #KEYS / #tokens
+if (keys_each ~= 1 and keys_each ~= 2) or ttl == 0 or ttl > 2 ^ 53 or (ARGV[3] or 'also') ~= 'also' then
   return redis.error_reply('ERR usage: extend key , token ttl_ms (a whole number from 1 to 2^53)')
 end
 
@@ -43,5 +46,9 @@ local function extend_share(key, token)
 end
 
 local replies = {}
-for i, token in ipairs(tokens) do replies[i] = extend_mutex(KEYS[i], token) or extend_share(KEYS[i], token) end
+for i, token in ipairs(tokens) do
+  local key = KEYS[(i - 1) * keys_each + 1]
+  replies[i] = extend_mutex(key, token) or extend_share(key, token)
+  if keys_each == 2 and replies[i] == 1 then pcall(prolong, KEYS[2 * i]) end
+end
 return #tokens == 1 and replies[1] or replies

@@ -1,45 +1,64 @@
--- Describes a lock and its queue, changing nothing.
+-- Describes a lock and its queue. Unless asked to watch, it changes nothing.
 --
 -- KEYS  key [queue]
--- ARGV  [page]
+-- ARGV  [page [watch_ms channel]]
 --
 --   page   reply with at most 1000 shares and 1000 places: "first", or the next
 --          of the last reply. Without it the reply has them all, however many.
+--   watch_ms channel   for so long, have "changed KEY" published on the channel
+--          whenever a script that is given the queue changes the holders
 --
--- Reply: {type, pttl, now_ms, content, places}, and with a page also next
+-- Reply: {type, pttl, now_ms, content, places}, and with a page also next and starts
 --   content  for a string of at most 1100 bytes, {value}; for a shared lock,
 --            {member, score, ...}; for anything else, {}
 --   places   the queue's places, in order of arrival
 --   next     the page after this one, or '' if there is none
+--   starts   {holder, ms, ...}: when each of the page's holders that waited got the lock
 
 local key, queue, page = KEYS[1], KEYS[2], ARGV[1] or ''
 local from_expiry, skip, after_arrival = string.match(page == 'first' and '0 0 0' or page, '^(%d+) (%d+) (%d+)$')
-if not key or KEYS[3] or ARGV[2] or (page ~= '' and not skip) then
-  return redis.error_reply('ERR usage: inspect key [queue] , [page]')
+local watch_ms, channel = tonumber(string.match(ARGV[2] or '', '^[1-9]%d*$') or 0), ARGV[3]
+if not key or KEYS[3] or (page ~= '' and not skip) or ARGV[4]
+    or (ARGV[2] and (watch_ms == 0 or watch_ms > 2 ^ 40 or not channel)) then
+  return redis.error_reply('ERR usage: inspect key [queue] , [page [watch_ms channel]]')
 end
 
 --include lib/time.lua
 
 --include lib/layout.lua
 
-local PAGE = 1000
-local content, places, more = {}, {}, false
+--include lib/notes.lua
 
-local function add(member, value)
-  content[#content + 1] = member
-  content[#content + 1] = value
+if channel and queue then
+  redis.call('ZREMRANGEBYSCORE', queue, '(' .. int(-(WATCHERS + now())), int(-WATCHERS)) -- those that have lapsed
+  add_note(queue, WATCHER .. channel, WATCHERS, now() + watch_ms, watch_ms)
+end
+
+local PAGE = 1000
+local content, places, starts, more = {}, {}, {}, false
+if queue and redis.call('TYPE', queue).ok ~= 'zset' then queue = nil end
+
+local function add(list, member, value)
+  list[#list + 1] = member
+  list[#list + 1] = value
+end
+
+local function read_start(holder)
+  local noted = queue and score(queue, STARTED .. string.gsub(holder, '^watchlock:revoked:', ''))
+  if noted then add(starts, holder, int(-noted - STARTS)) end
 end
 
 -- Pages go by rising expiry, so a holder that renews between two is never missed.
 local function read_page_of_shares()
   if tonumber(from_expiry) < now() then from_expiry, skip = int(now()), 0 end
   local shares = redis.call('ZRANGEBYSCORE', key, from_expiry, '+inf', 'WITHSCORES', 'LIMIT', skip, PAGE)
-  add(SIZE, redis.call('ZSCORE', key, SIZE))
+  add(content, SIZE, redis.call('ZSCORE', key, SIZE))
   for i = 1, #shares, 2 do
     local token, expiry = shares[i], int(tonumber(shares[i + 1]))
     local weight = redis.call('ZSCORE', key, WEIGHT .. token)
-    if weight then add(WEIGHT .. token, weight) end
-    add(token, expiry)
+    if weight then add(content, WEIGHT .. token, weight) end
+    add(content, token, expiry)
+    read_start(token)
     from_expiry, skip = expiry, expiry == from_expiry and skip + 1 or 1
   end
   more = more or #shares == 2 * PAGE
@@ -56,11 +75,12 @@ end
 local kind = redis.call('TYPE', key).ok
 if kind == 'string' and redis.call('STRLEN', key) <= 1100 then
   content = {redis.call('GET', key)}
+  read_start(content[1])
 elseif kind == 'zset' and score(key, SIZE) then
   if skip then read_page_of_shares() else content = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES') end
 end
-if queue and redis.call('TYPE', queue).ok == 'zset' then
+if queue then
   if skip then read_page_of_places() else places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf') end
 end
 local next_page = skip and (more and from_expiry .. ' ' .. skip .. ' ' .. after_arrival or '')
-return {kind, redis.call('PTTL', key), now(), content, places, next_page}
+return {kind, redis.call('PTTL', key), now(), content, places, next_page, skip and starts}

@@ -5,6 +5,7 @@
 --
 --   keep MS   leave the lock taken, by a marker that nobody owns, for MS
 --   check 1   give up nothing, but reply as a release would
+--   hint TEXT after a release, publish "evicted TEXT" on watchlock:evictions
 --   also      one more lock for each further token; KEYS repeats for each
 --
 -- Reply, or with "also" a list of them:
@@ -21,7 +22,7 @@ end
 
 --include lib/arguments.lua
 
-local args = read_arguments(2, {keep = 0, check = 1}, 2)
+local args = read_arguments(2, {keep = 0, check = 1, hint = TEXT}, 2)
 if args.problem then return redis.error_reply('ERR usage: release key , token [option value]...: ' .. args.problem) end
 
 -- The plain case again, for many mutexes at once.
@@ -45,11 +46,15 @@ end
 
 --include lib/layout.lua
 
+--include lib/notes.lua
+
 --include lib/lock.lua
 
 --include lib/queue.lua
 
 --include lib/handoff.lua
+
+--include lib/announce.lua
 
 local REVOKED, COOLING = 'watchlock:revoked:', 'watchlock:cooling:'
 
@@ -61,8 +66,9 @@ local function let_go(lock, holder, token)
     save_shares(lock)
   else
     redis.call('DEL', lock.key)
-    lock.free, lock.owner = true, nil
+    lock.free, lock.owner, lock.changed = true, nil, true
   end
+  announce_eviction()
 end
 
 local function serve_queue(lock, queue, token, released)
@@ -71,12 +77,14 @@ local function serve_queue(lock, queue, token, released)
     remove_place(queue, arrival)
     redis.call('ZREM', queue, INDEX .. token)
   end
+  if lock.changed and not lock.free then redis.call('ZREM', queue, STARTED .. token) end
   local first = hand_off(lock, queue)
   if first and args.keep then tell(first, 'retry') end -- to learn the new expiry
+  announce(lock, queue)
 end
 
 local function release(key, queue, token)
-  local lock, holder, reply = read_lock(key), nil, 0
+  local lock, holder, reply = read_lock(key, queue), nil, 0
   if holds(lock, token) then
     holder, reply = token, 1
   elseif holds(lock, REVOKED .. token) then

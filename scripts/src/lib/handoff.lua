@@ -3,12 +3,13 @@ local function tell(waiter, news, detail)
   redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
--- The waiter may have died just now, so it gets the lock only for its window.
--- The message says how much sooner than the place that ends.
-local function grant_to_waiter(lock, waiter)
-  local expiry = window_end(waiter)
-  grant(lock, waiter.token, waiter.size, waiter.weight, expiry)
-  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+-- Any waiter but the caller may have died just now, so it gets the lock only for
+-- its window. The message says how much sooner than the place that ends.
+local function grant_to_waiter(lock, queue, waiter, caller_ttl)
+  local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+  grant(lock, waiter.token, waiter, expiry)
+  if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
+  if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
 end
 
 -- A waiter that has come to the front must ask within its window, like any other.
@@ -27,6 +28,7 @@ end
 -- front. It gets no such credit right behind an absent waiter. That is why any
 -- number of dead waiters cost one window in all.
 local function hand_off(lock, queue, caller, caller_ttl)
+  if lock.free then redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
   local behind_absent = false
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
@@ -36,7 +38,7 @@ local function hand_off(lock, queue, caller, caller_ttl)
     behind_absent = waiter.due <= now()
     local wants = not behind_absent and not holds(lock, waiter.token)
 
-    if wants and not fits(lock, waiter.size, waiter.weight) then
+    if wants and not fits(lock, waiter) then
       if waiter.quiet then end_quiet(queue, waiter) end
       return waiter
     elseif step == STEPS then
@@ -44,10 +46,8 @@ local function hand_off(lock, queue, caller, caller_ttl)
       tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
       lock.backlog = true
       return waiter
-    elseif wants and waiter.token == caller then
-      grant(lock, caller, waiter.size, waiter.weight, now() + caller_ttl)
     elseif wants then
-      grant_to_waiter(lock, waiter)
+      grant_to_waiter(lock, queue, waiter, waiter.token == caller and caller_ttl)
     elseif behind_absent and waiter.expiry > now() then
       tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end

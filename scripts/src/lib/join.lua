@@ -17,10 +17,10 @@ local function join(queue, token)
   else
     arrival = next_arrival(queue)
   end
-  local waiter = {expiry = now() + args.wait, size = size, weight = weight, token = token,
+  local waiter = {expiry = now() + args.wait, size = size, weight = weight, resize = args.resize, token = token,
     channel = args.channel or '-', note = args.note or '-', window = args.window, quiet = args.quiet}
   waiter.due = window_end(waiter)
   write_place(queue, waiter, arrival)
-  if redis.call('PTTL', queue) < args.wait then redis.call('PEXPIRE', queue, int(args.wait)) end
+  keep_queue(queue, args.wait)
   return arrival
 end

@@ -9,8 +9,13 @@ local function holds(lock, token)
   return lock.owner == token
 end
 
-local function fits(lock, size, weight)
-  return lock.free or (lock.size == size and (size == UNLIMITED or lock.used + weight <= size))
+-- A request has a size, a weight, and resize if it may name another size than the holders did.
+local function same_kind(lock, request)
+  return lock.size == request.size or (request.resize and request.size > 0 and (lock.size or 0) > 0)
+end
+
+local function fits(lock, request)
+  return lock.free or (same_kind(lock, request) and (request.size == UNLIMITED or lock.used + request.weight <= request.size))
 end
 
 local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) or -1) end
@@ -18,7 +23,7 @@ local function weight_of(lock, token) return -(score(lock.key, WEIGHT .. token) 
 local function remove_share(lock, token)
   local weight = weight_of(lock, token)
   redis.call('ZREM', lock.key, token, WEIGHT .. token)
-  lock.used = lock.used - weight
+  lock.used, lock.changed = lock.used - weight, true
   return weight
 end
 
@@ -45,7 +50,7 @@ end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
 -- or owner, or size and used; with none of them it is somebody's data.
-local function read_lock(key)
+local function read_lock(key, queue)
   local kind = redis.call('TYPE', key).ok
   local lock = {key = key, free = kind == 'none'}
   if kind == 'string' then
@@ -53,27 +58,32 @@ local function read_lock(key)
   elseif kind == 'zset' and score(key, SIZE) then
     lock.size, lock.used = -score(key, SIZE), -score(key, USED)
     local lapsed = redis.call('ZRANGEBYSCORE', key, '(0', '(' .. int(now()), 'LIMIT', 0, STEPS)
-    for _, token in ipairs(lapsed) do remove_share(lock, token) end
+    for _, token in ipairs(lapsed) do
+      remove_share(lock, token)
+      if queue then redis.pcall('ZREM', queue, STARTED .. token) end
+    end
     if #lapsed > 0 then save_shares(lock) end
     lock.backlog = #lapsed == STEPS
   end
   return lock
 end
 
-local function grant(lock, token, size, weight, expiry)
-  if lock.free and size ~= EXCLUSIVE then lock.size, lock.used = size, 0 end
-  lock.free = false
-  if size == EXCLUSIVE then
+local function grant(lock, token, request, expiry)
+  if lock.free then lock.used = 0 end
+  lock.free, lock.changed = false, true
+  if request.size == EXCLUSIVE then
     redis.call('SET', lock.key, token, 'PXAT', int(expiry))
     lock.owner = token
   else
-    add_share(lock, token, weight, expiry)
+    lock.size = request.size
+    add_share(lock, token, request.weight, expiry)
     save_shares(lock)
   end
 end
 
 -- Puts new where old was, with no moment in between at which the lock is free.
 local function swap(lock, old, new, expiry)
+  local changed = lock.changed or old ~= new
   if lock.size then
     add_share(lock, new, remove_share(lock, old), expiry)
     save_shares(lock)
@@ -82,4 +92,5 @@ local function swap(lock, old, new, expiry)
     redis.call('SET', lock.key, new, 'PXAT', int(expiry))
     lock.owner = new
   end
+  lock.changed = changed
 end

@@ -5,14 +5,15 @@
 -- know nothing of windows pass it by. due is when the waiter counts as absent.
 local INDEX = '?'
 local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
-local WINDOW = '^(.*);window=(%d+),due=(%d+),quiet=([01])$'
+local WINDOW = '^(.*);window=(%d+)([,a-z]*),due=(%d+),quiet=([01])$'
 
 local function read_place(place)
   local expiry, size, weight, channel, note, token = string.match(place, PLACE)
-  local own_note, window, due, quiet = string.match(note, WINDOW)
+  local own_note, window, resize, due, quiet = string.match(note, WINDOW)
   return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
     channel = channel, note = own_note or note, token = token,
-    window = window and tonumber(window), due = tonumber(due or expiry), quiet = quiet == '1'}
+    window = window and tonumber(window), resize = resize == ',resize',
+    due = tonumber(due or expiry), quiet = quiet == '1'}
 end
 
 local function arrival_of(queue, token)
@@ -25,7 +26,8 @@ local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue
 local function write_place(queue, waiter, arrival)
   local note = waiter.note
   if waiter.window then
-    note = note .. ';window=' .. int(waiter.window) .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+    note = note .. ';window=' .. int(waiter.window) .. (waiter.resize and ',resize' or '')
+      .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
   end
   local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
   redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
