@@ -251,7 +251,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 			}
 		})
 	}
-	if all, err := a.await(in, l.callTimeout()); err != nil {
+	if all, err := a.await(in, a.replyLimit()); err != nil {
 		return nil, err
 	} else if all.Outcome == vote.Pending {
 		return nil, outageError{batch.ErrNoAnswer}
@@ -318,7 +318,7 @@ func (a *attempt) rollBack() (undone bool) {
 	}
 	undone = true
 	for _, in := range pending {
-		reply, _ := a.await(in, a.lock.requestTimeout())
+		reply, _ := a.await(in, a.within(a.lock.requestTimeout()))
 		if reply.Outcome == vote.Pending {
 			return false
 		}

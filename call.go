@@ -47,16 +47,29 @@ func (c *call) stop() {
 	}
 }
 
+// replyLimit returns how long to wait for an answer to a request that is sent now.
+func (c *call) replyLimit() time.Duration {
+	if c.wait {
+		return max(c.lock.ttl, c.lock.callTimeout())
+	}
+	return c.within(c.lock.callTimeout())
+}
+
+// within shortens d so that it ends by notAfter.
+func (c *call) within(d time.Duration) time.Duration {
+	if c.notAfter.IsZero() {
+		return d
+	}
+	return min(d, time.Until(c.notAfter))
+}
+
 // repeat calls send until its request gets an answer, or an outage lasts too
 // long. A success that takes useBy or longer counts as a failure.
 func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (claim.Reply, error) {
 	l, began := c.lock, time.Now()
-	outage, limit := min(l.ttl, briefOutage), l.callTimeout()
+	outage, limit := min(l.ttl, briefOutage), c.replyLimit()
 	if c.wait {
-		outage, limit = l.ttl, max(l.ttl, limit)
-	}
-	if !c.notAfter.IsZero() {
-		limit = min(limit, c.notAfter.Sub(began))
+		outage = l.ttl
 	}
 	c.askedAt = began
 	pause := backoff.Backoff{Limit: l.retryInterval()}

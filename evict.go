@@ -35,7 +35,7 @@ func evict(ctx context.Context, m *Manager, key, token string, act func(*evictio
 	if token == "" {
 		return l.wrap(errors.New("the token is empty"))
 	}
-	e := eviction{call: call{lock: l, ctx: ctx}, keys: l.keys[0], token: token}
+	e := eviction{call: call{lock: l, ctx: ctx, notAfter: time.Now().Add(2 * l.callTimeout())}, keys: l.keys[0], token: token}
 	defer e.stop()
 	if err := e.check(); err != nil {
 		return l.wrap(err)
@@ -67,7 +67,7 @@ func (e *eviction) release() error {
 	holder, in := e.claimOn(e.keys, e.token), e.lock.manager.inboxes.get(1)
 	holder.Evict(claim.Counting{TieWait: e.lock.longTieWait()}, in.deliver)
 	e.askedAt = time.Now()
-	reply, err := e.await(in, e.lock.callTimeout())
+	reply, err := e.await(in, e.replyLimit())
 	switch {
 	case err != nil:
 	case reply.Outcome == vote.Pending:

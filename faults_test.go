@@ -263,7 +263,7 @@ type blockingHook struct {
 func (f *fixture) newManagerWithBlockingHook(script string) (*watchlock.Manager, *blockingHook) {
 	client, hook := f.newClients()[0], &blockingHook{script: script, open: make(chan struct{})}
 	client.AddHook(hook)
-	return f.closeAtEnd(watchlock.New(client)), hook
+	return f.closeAtEnd(watchlock.New(clientWrapper{client})), hook // wrapped, or renewals would get round the hook
 }
 
 func (*blockingHook) DialHook(next redis.DialHook) redis.DialHook          { return next }

@@ -285,16 +285,13 @@ func (f *fixture) awaitRenewal(lease *watchlock.Lease) {
 }
 
 // mustLockAndListen also waits for the renewal that a Manager's first lasting hold
-// gets once the Manager listens for evictions. Later ones come every third of the TTL.
+// gets once the Manager listens for evictions. That is 25 ms on in a bubble, and
+// later ones come every third of the TTL.
 func (f *fixture) mustLockAndListen(mu *watchlock.Mutex) (lease *watchlock.Lease, renewed time.Time) {
 	f.Helper()
-	lease, began := f.mustLock(mu).Lease(), time.Now()
-	first := lease.Deadline()
-	f.awaitRenewal(lease)
-	if f.bubble {
-		return lease, began.Add(lease.Deadline().Sub(first))
-	}
-	return lease, began
+	lease = f.mustLock(mu).Lease()
+	f.sleep(100 * time.Millisecond)
+	return lease, time.Now().Add(-75 * time.Millisecond)
 }
 
 // awaitWaiters waits until key has n waiters.

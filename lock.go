@@ -91,6 +91,9 @@ func (l *lock) acquire(ctx context.Context, wait bool) (*Lease, error) {
 
 func (l *lock) acquireWithin(ctx context.Context, wait bool, maxWait time.Duration) (*Lease, error) {
 	a := attempt{call: call{lock: l, ctx: ctx, wait: wait}, keyTTL: max(l.ttl, l.minHold), minHold: l.minHold, maxWait: maxWait}
+	if !wait {
+		a.notAfter = time.Now().Add(time.Duration(len(l.keys)) * l.callTimeout())
+	}
 	switch {
 	case l.manager.quorum:
 		a.taker = new(quorumTaker)

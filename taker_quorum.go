@@ -44,9 +44,6 @@ func (t *quorumTaker) take(a *attempt, h *hold, want protocol.Acquire) (_ claim.
 			return t.last, ErrLocked
 		case t.splitSince.IsZero():
 			t.splitSince = t.last.Sent
-			if !a.wait && a.notAfter.IsZero() {
-				a.notAfter = a.began.Add(time.Duration(len(a.lease.holds)) * a.lock.callTimeout())
-			}
 		}
 		t.took, t.tieWait = time.Since(t.last.Sent), min(4*t.tieWait, a.lock.longTieWait())
 		if t.patienceLeft(a) <= 0 || slices.Min(t.last.Rivals) < a.lease.token {

@@ -199,7 +199,7 @@ func TestRefreshThatLandsAfterDetachIsCleanedUp(t *testing.T) {
 		f.requireNoError(err)
 		late.Release()
 		f.settle() // so the refresh has landed
-		f.eventually("the old token has left the queue", func() bool { return f.redis.Exists(f.ctx, keyname.Queue(f.key)).Val() == 0 })
+		f.eventually("the old token has left the queue", func() bool { return len(f.inspect(f.key).Waiters) == 0 })
 		f.requireNoError(f.newMutex().Resume(f.ctx, ticket))
 	})
 }

@@ -155,8 +155,8 @@ func recheck(lease *Lease) {
 		if h := &lease.holds[i]; !lease.lock.fixed {
 			renew(h)
 		} else {
-			h.claim.Verify(func(reply claim.Reply) {
-				if reply.Outcome == vote.Lost {
+			h.claim.Check(claim.Counting{}, func(reply claim.Reply) {
+				if reply.Outcome == vote.Lost || reply.Revoked {
 					lease.end(errTaken)
 				}
 			})

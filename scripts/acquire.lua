@@ -293,10 +293,13 @@ local function tell(waiter, news, detail)
   redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
+local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
+
 -- Any waiter but the caller may have died just now, so it gets the lock only for
 -- its window. The message says how much sooner than the place that ends.
 local function grant_to_waiter(lock, queue, waiter, caller_ttl)
   local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+  if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
   if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
   if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
@@ -318,7 +321,6 @@ end
 -- front. It gets no such credit right behind an absent waiter. That is why any
 -- number of dead waiters cost one window in all.
 local function hand_off(lock, queue, caller, caller_ttl)
-  if lock.free then redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
   local behind_absent = false
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)

@@ -260,10 +260,13 @@ local function tell(waiter, news, detail)
   redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
+local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
+
 -- Any waiter but the caller may have died just now, so it gets the lock only for
 -- its window. The message says how much sooner than the place that ends.
 local function grant_to_waiter(lock, queue, waiter, caller_ttl)
   local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+  if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
   if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
   if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
@@ -285,7 +288,6 @@ end
 -- front. It gets no such credit right behind an absent waiter. That is why any
 -- number of dead waiters cost one window in all.
 local function hand_off(lock, queue, caller, caller_ttl)
-  if lock.free then redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
   local behind_absent = false
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
@@ -347,14 +349,18 @@ local function let_go(lock, holder, token)
   announce_eviction()
 end
 
-local function serve_queue(lock, queue, token, released)
-  local arrival = not released and arrival_of(queue, token)
+local function leave_queue(queue, token)
+  local arrival = arrival_of(queue, token)
   if arrival then
     remove_place(queue, arrival)
     redis.call('ZREM', queue, INDEX .. token)
   end
+end
+
+local function serve_queue(lock, queue, token)
   if lock.changed and not lock.free then redis.call('ZREM', queue, STARTED .. token) end
   local first = hand_off(lock, queue)
+  if lock.changed and lock.free then forget_starts(queue) end
   if first and args.keep then tell(first, 'retry') end -- to learn the new expiry
   announce(lock, queue)
 end
@@ -367,10 +373,10 @@ local function release(key, queue, token)
     holder, reply = REVOKED .. token, {1, 0, 1}
   end
   if args.check then return reply end
-  if holder then let_go(lock, holder, token) end
+  if holder then let_go(lock, holder, token) elseif queue then leave_queue(queue, token) end
   -- The release stands even if the queue cannot be served, as happens while a
   -- slot migrates. The waiters' own calls then serve it, or report why not.
-  if queue then pcall(serve_queue, lock, queue, token, reply == 1) end
+  if queue then pcall(serve_queue, lock, queue, token) end
   return reply
 end
 

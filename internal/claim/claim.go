@@ -179,12 +179,7 @@ func (c *Claim) Check(counting Counting, done func(Reply)) {
 
 // Extend renews the hold. done is not called if too few requests leave: a server
 // gets none while its last is still queued, since it would only wait behind that one.
-func (c *Claim) Extend(done func(Reply)) { c.extend(c.terms.extend, done) }
-
-// Verify is Extend for a hold that is to keep the expiry that it has.
-func (c *Claim) Verify(done func(Reply)) { c.extend(c.terms.verify, done) }
-
-func (c *Claim) extend(call *batch.Call, done func(Reply)) {
+func (c *Claim) Extend(done func(Reply)) {
 	c.mu.Lock()
 	if c.stopped {
 		c.mu.Unlock()
@@ -203,7 +198,7 @@ func (c *Claim) extend(call *batch.Call, done func(Reply)) {
 		case s.standing != voting:
 			against++
 		case s.renewal == nil || !s.renewal.Queued():
-			c.sendExtend(i, call, b)
+			c.sendExtend(i, b)
 		}
 	}
 	c.mu.Unlock()
@@ -213,9 +208,9 @@ func (c *Claim) extend(call *batch.Call, done func(Reply)) {
 }
 
 // sendExtend needs c.mu.
-func (c *Claim) sendExtend(server int, call *batch.Call, b ballot) {
+func (c *Claim) sendExtend(server int, b ballot) {
 	s := &c.on[server]
-	request := &batch.Request{Call: call, Keys: c.keys.Alone(), Token: c.token}
+	request := &batch.Request{Call: c.terms.extend, Keys: c.keys.Alone(), Token: c.token}
 	if c.waited {
 		request.Keys = c.keys.WithoutFence()
 	}

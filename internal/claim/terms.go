@@ -24,7 +24,7 @@ type Terms struct {
 	unqueued bool // nobody waits in the queue, so every request can do without it
 
 	// The usual calls are made once, which also makes them quick to merge.
-	acquire, extend, verify, release *batch.Call
+	acquire, extend, release *batch.Call
 }
 
 // NewTerms returns the terms of locks with the given options.
@@ -35,7 +35,6 @@ func NewTerms(ttl, minHold time.Duration, replicas int, unqueued bool) *Terms {
 		Script: extendScript, Args: protocol.Extend{TTL: ttl}.Args(),
 		Timeout: t.timeout, Replicas: replicas, Urgent: true, FirstKeyOK: true,
 	}
-	t.verify = &batch.Call{Script: extendScript, Args: protocol.Extend{TTL: protocol.KeepExpiry}.Args(), Timeout: t.timeout, Urgent: true, FirstKeyOK: true}
 	return t
 }
 

@@ -16,7 +16,7 @@ var List = []Mutant{
 		"return lock.owner == token":             "return lock.owner ~= nil",
 	}, Exclusion},
 	{"a permit too many", "scripts/acquire.lua", map[string]string{
-		"lock.used + weight <= size": "lock.used + weight <= size + 1",
+		"lock.used + request.weight <= request.size": "lock.used + request.weight <= request.size + 1",
 	}, Exclusion},
 	{"a coarse fence", "scripts/acquire.lua", map[string]string{
 		"last + 1, time[1] * 1000000 + time[2]": "last, time[1] * 1000000",

@@ -26,8 +26,8 @@ func TestAKilledHolderBlocksItsKeyForOneTTL(t *testing.T) {
 
 func TestAHoldCostsOneRequestForEachServerAndThirdOfATTL(t *testing.T) {
 	h := Run(t, Scenario{Servers: 3, Workers: []Worker{once(Step{Action: Lock, Keys: []string{"k"}, Work: 2 * time.Minute})}})
-	if n := h.RequestsBetween(30*time.Second, 90*time.Second); n != 3*9 {
-		t.Errorf("three TTLs took %d requests, want 27", n)
+	if n := h.RequestsBetween(30*time.Second, 90*time.Second); n != 3*(9+30) {
+		t.Errorf("three TTLs took %d requests, want 9 renewals and 30 pings of the subscription for each server", n)
 	}
 }
 

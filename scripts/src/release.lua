@@ -71,14 +71,18 @@ local function let_go(lock, holder, token)
   announce_eviction()
 end
 
-local function serve_queue(lock, queue, token, released)
-  local arrival = not released and arrival_of(queue, token)
+local function leave_queue(queue, token)
+  local arrival = arrival_of(queue, token)
   if arrival then
     remove_place(queue, arrival)
     redis.call('ZREM', queue, INDEX .. token)
   end
+end
+
+local function serve_queue(lock, queue, token)
   if lock.changed and not lock.free then redis.call('ZREM', queue, STARTED .. token) end
   local first = hand_off(lock, queue)
+  if lock.changed and lock.free then forget_starts(queue) end
   if first and args.keep then tell(first, 'retry') end -- to learn the new expiry
   announce(lock, queue)
 end
@@ -91,10 +95,10 @@ local function release(key, queue, token)
     holder, reply = REVOKED .. token, {1, 0, 1}
   end
   if args.check then return reply end
-  if holder then let_go(lock, holder, token) end
+  if holder then let_go(lock, holder, token) elseif queue then leave_queue(queue, token) end
   -- The release stands even if the queue cannot be served, as happens while a
   -- slot migrates. The waiters' own calls then serve it, or report why not.
-  if queue then pcall(serve_queue, lock, queue, token, reply == 1) end
+  if queue then pcall(serve_queue, lock, queue, token) end
   return reply
 end
 
