@@ -284,14 +284,13 @@ func (f *fixture) awaitRenewal(lease *watchlock.Lease) {
 	})
 }
 
-// mustLockAndListen also waits for the renewal that a Manager's first lasting hold
-// gets once the Manager listens for evictions. That is 25 ms on in a bubble, and
-// later ones come every third of the TTL.
-func (f *fixture) mustLockAndListen(mu *watchlock.Mutex) (lease *watchlock.Lease, renewed time.Time) {
+// mustLockAndListen also lets pass the renewal that a Manager's first lasting hold
+// gets once the Manager listens for evictions.
+func (f *fixture) mustLockAndListen(mu *watchlock.Mutex) *watchlock.Lease {
 	f.Helper()
-	lease = f.mustLock(mu).Lease()
+	lease := f.mustLock(mu).Lease()
 	f.sleep(100 * time.Millisecond)
-	return lease, time.Now().Add(-75 * time.Millisecond)
+	return lease
 }
 
 // awaitWaiters waits until key has n waiters.

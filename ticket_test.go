@@ -8,7 +8,6 @@ import (
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/internal/faultproxy"
-	"github.com/watchlock/watchlock/internal/keyname"
 )
 
 // resumerLabel is a label, by which a proxy knows the request that takes a ticket's key.

@@ -25,13 +25,13 @@ func TestHoldOutlastsItsTTL(t *testing.T) {
 
 func TestDeletedKeyIsALossAndStaysDeleted(t *testing.T) {
 	onEveryDeployment(t, func(f *fixture) {
-		mu := f.newMutex(watchlock.WithTTL(shortTTL))
-		_, renewed := f.mustLockAndListen(mu)
+		mu, began := f.newMutex(watchlock.WithTTL(shortTTL)), time.Now()
+		f.mustLockAndListen(mu)
 		f.deleteKey(f.key)
 		f.awaitLeaseEnd(mu.Lease(), watchlock.ErrLost)
 		f.requireErrorContains(context.Cause(mu.Lease().Context()), "deleted") // rather than timed out
 		if f.bubble {
-			f.requireElapsed(renewed, shortTTL/3) // at the next renewal
+			f.requireElapsed(began, shortTTL/3) // at the next renewal
 		}
 
 		next := f.mustLock(f.newMutex())
@@ -174,10 +174,11 @@ func TestDeadlineCountsFromBeforeTheRenewalWasSent(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		const ttl, grace = 6 * time.Second, time.Second
 		m, proxy := f.newProxiedManager(watchlock.WithTTL(ttl), watchlock.WithGrace(grace))
-		lease, renewed := f.mustLockAndListen(m.Mutex(f.key))
+		began := time.Now()
+		lease := f.mustLockAndListen(m.Mutex(f.key))
 		renewal, first := holdOnlyRenewal(proxy, faultproxy.Request), lease.Deadline()
 		f.await("the renewal is in flight", renewal.Sprung)
-		f.requireElapsed(renewed, ttl/3)
+		f.requireElapsed(began, ttl/3)
 		sent := time.Now()
 		f.sleep(100 * time.Millisecond)
 		f.requireTime("the deadline before the answer", lease.Deadline(), first)

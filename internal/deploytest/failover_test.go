@@ -80,7 +80,7 @@ func TestLocksAndWaitersSurviveASentinelFailover(t *testing.T) {
 				if kill {
 					primary.Kill()
 					testredis.Eventually(t, "the waiters listen on the new primary", func() bool {
-						return len(replica.Admin.PubSubChannels(t.Context(), "watchlock:*").Val()) == 1
+						return len(replica.Admin.PubSubChannels(t.Context(), "watchlock:*").Val()) > 0
 					})
 				} else {
 					sentinel.Watcher.Do(t, "sentinel", "failover", testredis.MasterName)

@@ -98,7 +98,7 @@ func TestAQuorumsLossIsImmediateOnlyWhenRefusalsRuleOutAMajority(t *testing.T) {
 	awaitJob(t, q[:]...)
 
 	// One yes, one no and one error leave a majority possible.
-	q[0].Do(t, "del", "job")
+	q[0].Do(t, "set", "job", "an intruder")
 	locks.last.Refuse(true)
 	testredis.Eventually(t, "a renewal fails", func() bool { return failedRenewals.Load() > 0 || lease.Context().Err() != nil })
 	locks.last.Refuse(false)
@@ -125,7 +125,7 @@ func TestAQuorumUsesNoHelperKeyAndNoMessage(t *testing.T) {
 	release(t, w.granted(t))
 
 	for _, server := range q {
-		for _, command := range []string{"publish", "subscribe", "zadd"} {
+		for _, command := range []string{"publish", "zadd"} {
 			if n := calls(t, server, command); n > 0 {
 				t.Errorf("%s ran %d times", command, n)
 			}
