@@ -1,156 +1,98 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"os"
-	"regexp"
-	"time"
+	"os/exec"
+	"os/signal"
+	"syscall"
 
-	"github.com/redis/go-redis/v9"
+	"github.com/spf13/cobra"
 
-	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
-	"github.com/watchlock/watchlock/internal/batch"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/supervise"
 )
 
-// acquireUnlessSignalled holds nothing, not even a place in the queue, if it
-// returns a signal.
-func (j *job) acquireUnlessSignalled(ctx context.Context, d *endpoint.Deployment, signals <-chan os.Signal) (lease *watchlock.Lease, sig os.Signal, err error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		lease, err = j.acquire(ctx, d)
-	}()
-	select {
-	case <-done:
-		return lease, nil, err
-	case sig = <-signals:
+func newAcquireCommand(config *endpoint.Config) *cobra.Command {
+	var k keeper
+	cmd := &cobra.Command{
+		Use:   "acquire [flags] KEY",
+		Short: "Take a lock, and keep it in the background until release",
+		Long: `Take a lock, print its token, and renew it in the background until release.
+
+This is for a lock across the steps of a CI job. Nothing stops those steps if the
+lock is lost, so prefer run where one command can do the work. So that a cancelled
+job frees the lock, give --max-hold, --owner or both.`,
+		Example: `  token=$(watchlock acquire --max-hold 30m deploy)
+  watchlock release deploy "$token"`,
+		ValidArgsFunction: cobra.NoFileCompletions,
 	}
-	cancel()
-	if <-done; err == nil {
-		_ = lease.Release(ctx) // if this fails, the lock lapses
+	k.declareFlags(cmd.Flags())
+	cmd.Flags().Var(&k.maxHold, "max-hold", "stop renewing the lock after this long")
+	cmd.Flags().IntVar(&k.owner, "owner", 0, "stop renewing the lock when the process with this `PID` has ended")
+	cmd.Flags().BoolVar(&k.asJSON, "json", false, "print a JSON object with the token and the fence")
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		switch err := oneKey(cmd, args); {
+		case err != nil:
+			return err
+		case cmd.Flags().Changed("owner") && (k.owner < 1 || k.owner > math.MaxInt32 || !supervise.Exists(k.owner)):
+			return fmt.Errorf("--owner: there is no process %d", k.owner)
+		case k.owner == 0 && k.maxHold.Duration == 0:
+			return errors.New("give --max-hold or --owner, or a cancelled job would keep the lock for ever")
+		}
+		k.key = args[0]
+		return k.settle(cmd.Flags())
 	}
-	return nil, sig, nil
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+		defer stop()
+		if os.Getenv(keeperVariable) == "" {
+			return startKeeper(ctx)
+		}
+		return withDeployment(config, func(d *endpoint.Deployment) error { return k.keep(ctx, d) })
+	}
+	return cmd
 }
 
-// retryPause lies between tries in an outage. Each has resent for a while itself.
-const retryPause = 250 * time.Millisecond
-
-// acquire contends for the lock until it has it, or the flags say to give up.
-func (j *job) acquire(ctx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
-	began := time.Now()
-	waitCtx := ctx
-	if j.wait.Duration > 0 {
-		var cancel context.CancelFunc
-		waitCtx, cancel = context.WithTimeout(ctx, j.wait.Duration)
-		defer cancel()
+// startKeeper runs this command line again as a keeper, and passes on its result.
+// The keeper prints only when it has the lock, and then closes its output.
+func startKeeper(ctx context.Context) error {
+	self, err := supervise.Executable()
+	cmd := &exec.Cmd{
+		Path: self, Args: os.Args, Env: append(os.Environ(), keeperVariable+"=1"),
+		Stdin: os.Stdin, Stderr: os.Stderr, SysProcAttr: supervise.Detached(),
 	}
-	for lastCause := ""; ; {
-		lease, err := j.contend(ctx, waitCtx, d)
-		if _, final := errors.AsType[exitError](err); final || err == nil {
-			if err == nil && j.verbose {
-				say(fmt.Sprintf("got %s after %v", quote(j.key), time.Since(began).Round(time.Millisecond)))
-			}
-			return lease, err
-		}
-		if waitCtx.Err() != nil || !j.ridesOut(d, err, time.Since(began)) {
-			return nil, unavailable(d, err)
-		}
-		if cause := digits.ReplaceAllString(err.Error(), ""); cause != lastCause && (j.standby || j.talks()) {
-			lastCause = cause
-			say(d.Explain(err).Error() + "; trying again")
-		}
-		select {
-		case <-time.After(retryPause):
-		case <-waitCtx.Done():
+	output, pipeErr := cmd.StdoutPipe()
+	if err = cmp.Or(err, pipeErr); err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
+		return exitError{exitCannotRun, fmt.Errorf("starting the process that keeps the lock: %w", err)}
+	}
+	dismiss := func() {
+		if cmd.Process.Signal(syscall.SIGTERM) != nil { // which Windows cannot send
+			_ = cmd.Process.Kill()
 		}
 	}
-}
-
-// digits matches what differs between two errors of one cause: times and ports.
-var digits = regexp.MustCompile(`[\d.]+(m?s)?`)
-
-// ridesOut reports whether to try again after err.
-func (j *job) ridesOut(d *endpoint.Deployment, err error, waited time.Duration) bool {
-	switch _, replied := errors.AsType[redis.Error](err); {
-	case j.nonblock || d.Permanent(err):
-		return false
-	case j.standby || j.wait.Duration > 0:
-		return true
-	default:
-		// Like Lock, but a server that does not even answer is most likely a bad URL.
-		return replied && !batch.Full(err) && waited < j.ttl.Duration
-	}
-}
-
-// contend returns an exitError if the lock is busy and the wait is over, and any
-// other error as Redis gave it.
-func (j *job) contend(ctx, waitCtx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
-	// A try comes first because it fails promptly, where a wait would ride out
-	// a dead server for a whole TTL. It also gives the shortest -w one chance.
-	lease, err := j.take(ctx, d, false)
-	if !errors.Is(err, watchlock.ErrLocked) {
-		return lease, err
-	}
-	// Even a shared hold must not wait for itself: a writer queued ahead of it
-	// waits for the enclosing run, which waits for this one.
-	switch nested, err := heldByEnclosingRun(ctx, d, j.key); {
-	case nested:
-		return nil, exitError{j.conflictStatus, fmt.Errorf("%s is busy, and an enclosing watchlock holds it, so a wait might never end", quote(j.key))}
-	case err != nil && !j.nonblock && !d.IsQuorum(): // a quorum may be in doubt for as long as one server is down
-		return nil, err
-	}
-	if j.nonblock {
-		if j.talks() {
-			say(fmt.Sprintf("%s is held by %s", quote(j.key), j.holders(ctx, d)))
-		}
-		return nil, exitError{status: j.conflictStatus}
-	}
-
-	stopTelling := j.tellHolders(waitCtx, d)
-	lease, err = j.take(waitCtx, d, true)
-	if stopTelling(); err != nil && waitCtx.Err() != nil {
-		// Time also runs out on a server that has died, which -E must not hide.
-		// A last try tells the two apart, and needs no more rights than the wait.
-		lease, err = j.take(ctx, d, false)
-	}
-	if errors.Is(err, watchlock.ErrLocked) {
-		if j.verbose {
-			say(fmt.Sprintf("gave up waiting for %s", quote(j.key)))
-		}
-		return nil, exitError{status: j.conflictStatus}
-	}
-	return lease, err
-}
-
-// take asks for the kind of lock that the flags name.
-func (j *job) take(ctx context.Context, d *endpoint.Deployment, wait bool) (*watchlock.Lease, error) {
-	options := []watchlock.Option{
-		watchlock.WithTTL(j.ttl.Duration), watchlock.WithGrace(j.grace.Duration),
-		watchlock.WithMinHold(j.minHold.Duration), watchlock.WithMaxHold(j.maxHold.Duration),
-	}
-	if !d.IsQuorum() {
-		options = append(options, watchlock.WithFencing())
-	}
+	stopDismissing := context.AfterFunc(ctx, dismiss)
+	result, _ := io.ReadAll(output) // an error leaves it empty
 	switch {
-	case j.limit > 0 && wait:
-		return d.Locks.Semaphore(j.key, j.limit, options...).Acquire(ctx, 1)
-	case j.limit > 0:
-		return d.Locks.Semaphore(j.key, j.limit, options...).TryAcquire(ctx, 1)
-	case j.shared && wait:
-		return d.Locks.RWMutex(j.key, options...).RLock(ctx)
-	case j.shared:
-		return d.Locks.RWMutex(j.key, options...).TryRLock(ctx)
+	case !stopDismissing():
+		err = refusal("the wait was cut short: %w", context.Cause(ctx))
+	case len(result) > 0:
+		if err = emit(string(result)); err == nil {
+			return nil
+		}
+		dismiss() // nobody has the token
 	}
-	mu := d.Locks.Mutex(j.key, options...)
-	lock := mu.TryLock
-	if wait {
-		lock = mu.Lock
+	_ = cmd.Wait() // ProcessState has the status
+	if status := cmd.ProcessState.ExitCode(); err == nil && status >= 0 {
+		return exitError{status: status}
 	}
-	err := lock(ctx)
-	return mu.Lease(), err
+	return cmp.Or(err, refusal("the process that was to keep the lock was killed"))
 }

@@ -3,11 +3,12 @@ package main
 import "github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 
 // withDeployment opens the Redis that the command line names, for the time of use.
-func withDeployment(urls []string, use func(*endpoint.Deployment) error) error {
-	d, err := endpoint.Open(urls)
+func withDeployment(config *endpoint.Config, use func(*endpoint.Deployment) error) error {
+	d, err := endpoint.Open(*config)
 	if err != nil {
 		return err
 	}
+	passwords = d.Passwords
 	defer d.Close()
 	return use(d)
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"os"
+	"os/exec"
 	"strconv"
 	"strings"
 	"syscall"
@@ -44,22 +45,11 @@ func (r *rig) expectGone(pid string) {
 	}
 }
 
-func (r *rig) awaitFree() {
-	r.Helper()
-	testredis.Eventually(r.T, "the lock is free", func() bool { return r.state().Kind == watchlock.KindFree })
-}
-
 // expectHeldUntilTheTaskEnds sees the lock renewed while the task stops.
 func (r *rig) expectHeldUntilTheTaskEnds() {
 	r.Helper()
 	r.awaitFile("warned")
-	last := r.state().TTL
-	testredis.Eventually(r.T, "the lock is renewed", func() bool {
-		r.expectKind(watchlock.KindMutex)
-		before := last
-		last = r.state().TTL
-		return last > before
-	})
+	r.awaitRenewal()
 	r.write("finish", "", 0o644)
 	if r.awaitFree(); r.file("finished") == "" {
 		r.Error("the lock was free before the task had finished")
@@ -225,4 +215,30 @@ func TestTheCommandInheritsTheCallersFilesAndNoOthers(t *testing.T) {
 	if bare, locked := r.file("bare"), r.file("locked"); bare != locked || !strings.Contains(locked, "7") {
 		t.Errorf("the command has files %q, and without watchlock %q", locked, bare)
 	}
+}
+
+func TestAsProcessOneItReapsOrphans(t *testing.T) {
+	r := newRig(t)
+	// The orphan is no descendant of the command, like one that "docker exec" leaves.
+	const shell = `sh -c '{ while [ ! -e go ]; do sleep 0.02; done; } & echo $! >orphan'; exec "$WL" run --ttl 3 k -- sh -c '` +
+		`echo >go; while kill -0 $(cat orphan) 2>/dev/null; do sleep 0.02; done; ./task; :'`
+	r.write("task", slowToStop, 0o755)
+	isolated := func(args ...string) *exec.Cmd {
+		cmd := r.command("sh", args...)
+		cmd.SysProcAttr = &syscall.SysProcAttr{
+			Setsid: true, Cloneflags: syscall.CLONE_NEWUSER | syscall.CLONE_NEWPID,
+			UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}}, GidMappings: []syscall.SysProcIDMap{{HostID: os.Getgid(), Size: 1}},
+		}
+		return cmd
+	}
+	if err := isolated("-c", ":").Run(); err != nil {
+		t.Skipf("this user may not make a PID namespace: %v", err)
+	}
+	p := r.launch(isolated("-c", shell))
+	r.awaitFile("ready")
+
+	// /proc is not this namespace's, so the rest is also how other systems stop a group.
+	r.must(p.cmd.Process.Signal(syscall.SIGTERM))
+	r.expectHeldUntilTheTaskEnds()
+	p.exits(exitSignalBase + 15)
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/watchlock/watchlock/internal/limits"
 )
 
-func newDoctorCommand(urls *[]string) *cobra.Command {
+func newDoctorCommand(config *endpoint.Config) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check that Redis is fit to hold locks",
@@ -40,7 +40,7 @@ them. The exit status is 1 if a check fails; warnings leave it 0.`,
 		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		return withDeployment(*urls, func(d *endpoint.Deployment) error {
+		return withDeployment(config, func(d *endpoint.Deployment) error {
 			sections, unreachable := doctor.Examine(ctx, d, doctor.Options{TTL: ttl.Duration, Grace: grace.Duration, Prefix: *prefix})
 			if ctx.Err() != nil {
 				return refusal("the checks were cut short: %w", context.Cause(ctx))

@@ -2,8 +2,11 @@ package main
 
 import (
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/alicebob/miniredis/v2/server"
 
 	"github.com/watchlock/watchlock/internal/testredis"
 )
@@ -84,4 +87,37 @@ func TestDoctorChecksEveryServerOfAQuorum(t *testing.T) {
 	r := rigAt(t, "redis://"+first.Addr, "redis://"+second.Addr)
 	r.start("doctor").exits(exitRefused, first.Addr+" ok version", second.Addr+" FAIL connection", "use three or five")
 	expectNoKeys(t, first)
+}
+
+func TestDoctorJudgesAnOldVersionByWhetherLocksWork(t *testing.T) {
+	r := newRig(t)
+	var broken atomic.Bool
+	r.mini.Server().SetPreHook(func(peer *server.Peer, command string, _ ...string) (answered bool) {
+		switch {
+		case command == "INFO":
+			peer.WriteBulk("redis_version:4.0.0\r\n")
+		case broken.Load() && strings.HasPrefix(command, "EVAL"):
+			peer.WriteError("ERR syntax error")
+		default:
+			return false
+		}
+		return true
+	})
+	r.start("doctor").exits(0, "ok version", "ok locking")
+	broken.Store(true)
+	r.start("doctor").exits(exitRefused, "FAIL version", "FAIL locking")
+}
+
+func TestDoctorNamesAShardingProxy(t *testing.T) {
+	t.Parallel()
+	proxy := testredis.StartTwemproxy(t, testredis.Patience)
+	rigAt(t, "redis://"+proxy.Addr).start("doctor").exits(exitUnavailable, "this is a proxy", "redis+proxy://")
+	r := rigAt(t, "redis+proxy://"+proxy.Addr)
+	r.start("doctor").exits(0, "warn proxy this is a sharding proxy", "auto_eject_hosts", "ok locking")
+	expectNoKeys(t, proxy.Shards...)
+	r.start("run", "k", "--", r.program, "status", "k").exits(0, "k mutex holding")
+	r.start("list").exits(exitUnavailable, "each server behind it")
+	if output := rigAt(t, "redis://"+proxy.Shards[0].Addr).start("doctor").exits(0); strings.Contains(output, "proxy") {
+		t.Errorf("a server was taken for a proxy:\n%s", output)
+	}
 }

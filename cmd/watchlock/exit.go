@@ -20,8 +20,6 @@ const (
 	exitNotFound    = 127
 )
 
-var errEmptyKey = errors.New("the KEY is empty")
-
 // An exitError ends the program with a status. Any other error is bad usage.
 type exitError struct {
 	status int

@@ -14,16 +14,16 @@ import (
 )
 
 // talks is false by default except on a terminal: under cron, any output becomes mail.
-func (j *job) talks() bool { return j.verbose || term.IsTerminal(int(os.Stderr.Fd())) }
+func (r *request) talks() bool { return r.verbose || term.IsTerminal(int(os.Stderr.Fd())) }
 
 // tellHolders says who holds the lock and, under --verbose, each change of that.
-func (j *job) tellHolders(ctx context.Context, d *endpoint.Deployment) (stop func()) {
-	if !j.talks() {
+func (r *request) tellHolders(ctx context.Context, d *endpoint.Deployment) (stop func()) {
+	if !r.talks() {
 		return func() {}
 	}
-	told := j.holders(ctx, d)
-	tell := func() { say(fmt.Sprintf("waiting for %s, held by %s", quote(j.key), told)) }
-	if tell(); !j.verbose {
+	told := r.holders(ctx, d)
+	tell := func() { say(fmt.Sprintf("waiting for %s, held by %s", quote(r.key), told)) }
+	if tell(); !r.verbose {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -33,7 +33,7 @@ func (j *job) tellHolders(ctx context.Context, d *endpoint.Deployment) (stop fun
 			select {
 			case <-ctx.Done():
 			case <-time.After(limits.DefaultPoll):
-				if holders := j.holders(ctx, d); holders != told && holders != unknownHolder {
+				if holders := r.holders(ctx, d); holders != told && holders != unknownHolder {
 					told = holders
 					tell()
 				}
@@ -48,8 +48,8 @@ func (j *job) tellHolders(ctx context.Context, d *endpoint.Deployment) (stop fun
 
 const unknownHolder = "another"
 
-func (j *job) holders(ctx context.Context, d *endpoint.Deployment) string {
-	state, err := d.Locks.Inspect(ctx, j.key)
+func (r *request) holders(ctx context.Context, d *endpoint.Deployment) string {
+	state, err := d.Locks.Inspect(ctx, r.key)
 	if err != nil {
 		return unknownHolder
 	}

@@ -30,6 +30,12 @@ type holderJSON struct {
 	TTL        int64            `json:"ttl_ms"`
 }
 
+type acquiredJSON struct {
+	Token      string `json:"token"`
+	TokenBytes []byte `json:"token_base64,omitempty"`
+	Fence      int64  `json:"fence,omitempty"`
+}
+
 func newLockJSON(state watchlock.State) lockJSON {
 	j := lockJSON{
 		Kind: state.Kind, Size: state.Size, TTL: state.TTL.Milliseconds(),

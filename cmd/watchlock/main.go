@@ -12,7 +12,9 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/spf13/cobra"
 
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/supervise"
+	"github.com/watchlock/watchlock/internal/limits"
 )
 
 func main() {
@@ -28,15 +30,16 @@ func newRootCommand() *cobra.Command {
 		Short: "Run commands under Redis locks, and see who holds them",
 		Long: `Run commands under Redis locks, and see who holds them.
 
-The server comes from --url, or else from REDIS_URL:
+The server comes from --url, or else from WATCHLOCK_URL or REDIS_URL:
 
   redis://[user:password@]host[:port][/db]
   redis+cluster://host:port[?addr=host:port...]
   redis+sentinel://host:port?master_name=name[&addr=host:port...]
+  redis+proxy://host:port
   unix:///path/to/socket
 
 Write rediss for TLS. For a quorum, repeat --url or put spaces between the URLs
-in REDIS_URL.`,
+in the variable.`,
 		Version:       version(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -44,9 +47,15 @@ in REDIS_URL.`,
 	root.SetOut(redactingWriter{os.Stdout})
 	root.SetErr(redactingWriter{os.Stderr})
 	root.SetFlagErrorFunc(flagError)
-	// REDIS_URL is not the flag's default, which the help would print.
-	urls := root.PersistentFlags().StringArray("url", nil, "the Redis server's `URL`; repeat it for a quorum (default $REDIS_URL)")
-	root.AddCommand(newRunCommand(urls), newStatusCommand(urls), newListCommand(urls), newRevokeCommand(urls), newDoctorCommand(urls))
+	// The variables are not the flags' defaults, which the help would print.
+	config, flags := &endpoint.Config{}, root.PersistentFlags()
+	flags.StringArrayVar(&config.URLs, "url", nil, "the Redis server's `URL`; repeat it for a quorum (default $WATCHLOCK_URL, or else $REDIS_URL)")
+	flags.StringVar(&config.PasswordFile, "password-file", "", "a `FILE` with the password, for a URL that has none (default $WATCHLOCK_PASSWORD_FILE)")
+	flags.StringVar(&config.TLSCA, "tls-ca", "", "a PEM `FILE` with the only authorities to trust (default $WATCHLOCK_TLS_CA)")
+	flags.StringVar(&config.TLSCert, "tls-cert", "", "a PEM `FILE` with the client's certificate (default $WATCHLOCK_TLS_CERT)")
+	flags.StringVar(&config.TLSKey, "tls-key", "", "a PEM `FILE` with its key, unless that is in the same file (default $WATCHLOCK_TLS_KEY)")
+	root.AddCommand(newRunCommand(config), newAcquireCommand(config), newReleaseCommand(config),
+		newStatusCommand(config), newListCommand(config), newRevokeCommand(config), newDoctorCommand(config))
 	addCompletion(root)
 	return root
 }
@@ -72,11 +81,18 @@ func version() string {
 
 // oneKey accepts a command line that names exactly one lock.
 func oneKey(_ *cobra.Command, args []string) error {
-	switch {
-	case len(args) != 1:
+	if len(args) != 1 {
 		return fmt.Errorf("give one KEY, not %d", len(args))
-	case args[0] == "":
-		return errEmptyKey
+	}
+	return checkKey(args[0])
+}
+
+func checkKey(key string) error {
+	switch {
+	case key == "":
+		return errors.New("the KEY is empty")
+	case len(key) > limits.MaxKeyBytes:
+		return fmt.Errorf("the KEY has %d bytes, and the most is %d", len(key), limits.MaxKeyBytes)
 	}
 	return nil
 }

@@ -87,6 +87,10 @@ func (r *rig) file(name string) string {
 	return string(text)
 }
 
+func (r *rig) write(name, text string, mode os.FileMode) {
+	r.must(os.WriteFile(filepath.Join(r.dir, name), []byte(text), mode))
+}
+
 func (r *rig) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.Command(program, args...)
 	cmd.Dir = r.dir

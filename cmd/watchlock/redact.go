@@ -18,6 +18,13 @@ import (
 // credentials matches the part of an argument that may hold a password.
 var credentials = regexp.MustCompile(`(?s)://(.*(?:@|password=).*)`)
 
+// passwords are those of the deployment. They are set before any goroutine starts.
+var passwords []string
+
+// minRedacted spares the shortest passwords, which ordinary words contain: the
+// gaps in a message would give such a one away.
+const minRedacted = 6
+
 // redact removes passwords from text. Errors quote arguments, and a URL can be
 // mistyped into the place of any of them.
 func redact(text string) string {
@@ -25,6 +32,11 @@ func redact(text string) string {
 		if match := credentials.FindStringSubmatch(arg); match != nil {
 			quoted := strconv.Quote(match[1])
 			text = strings.NewReplacer(match[1], "***", quoted[1:len(quoted)-1], "***").Replace(text)
+		}
+	}
+	for _, password := range passwords { // a server or proxy may quote one in its refusal
+		if len(password) >= minRedacted {
+			text = strings.ReplaceAll(text, password, "***")
 		}
 	}
 	return endpoint.WithoutEcho(text)

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -11,14 +13,14 @@ import (
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
-func newRevokeCommand(urls *[]string) *cobra.Command {
+func newRevokeCommand(config *endpoint.Config) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "revoke KEY",
 		Short: "Evict the holder of a lock",
 		Long: `Evict the holder of a lock, without ever making two.
 
-The holder's next renewal fails, and the key frees when it unlocks or its TTL
-runs out. A key with several holders, or not in watchlock's format, needs --token.`,
+The holder's next renewal fails, and the output says when the hold will end.
+A key with several holders, or not in watchlock's format, needs --token.`,
 		Args:              oneKey,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
@@ -29,7 +31,7 @@ runs out. A key with several holders, or not in watchlock's format, needs --toke
 		if cmd.Flags().Changed("token") && *token == "" {
 			return errors.New("--token is empty")
 		}
-		return withDeployment(*urls, func(d *endpoint.Deployment) error { return revoke(cmd.Context(), d, args[0], *token, *now) })
+		return withDeployment(config, func(d *endpoint.Deployment) error { return revoke(cmd.Context(), d, args[0], *token, *now) })
 	}
 	return cmd
 }
@@ -40,9 +42,9 @@ func revoke(ctx context.Context, d *endpoint.Deployment, key, token string, now 
 			return err
 		}
 	}
-	evict, outcome := d.Locks.Revoke, "revoked %s from %s; the hold ends when it unlocks or its TTL runs out\n"
+	evict := d.Locks.Revoke
 	if now {
-		evict, outcome = d.Locks.Release, "released %s from %s\n"
+		evict = d.Locks.Release
 	}
 	switch err := evict(ctx, key, token); {
 	case errors.Is(err, watchlock.ErrNotHeld):
@@ -50,7 +52,39 @@ func revoke(ctx context.Context, d *endpoint.Deployment, key, token string, now 
 	case err != nil:
 		return unavailable(d, err)
 	}
-	return emit(fmt.Sprintf(outcome, quote(key), quote(token)))
+	if now {
+		return emit(fmt.Sprintf("released %s from %s\n", quote(key), quote(token)))
+	}
+	state, err := d.Locks.Inspect(ctx, key)
+	outlook := "the hold ends when it expires, if it has an expiry; 'watchlock status' shows that"
+	if err == nil {
+		outlook = describeEnd(state, token)
+	}
+	return emit(fmt.Sprintf("revoked %s from %s; %s\n", quote(key), quote(token), outlook))
+}
+
+// describeEnd says when the revoked hold of token will end. Redis does not record
+// a minimum hold, but the expiry covers it.
+func describeEnd(state watchlock.State, token string) string {
+	// A holder that has unlocked since, within its minimum hold, is now a cooling marker.
+	i := slices.IndexFunc(state.Holders, func(h watchlock.Holder) bool { return strings.HasSuffix(h.Token, token) })
+	if i < 0 {
+		return "the hold has ended"
+	}
+	h := state.Holders[i]
+	end := "the hold ends in " + timeLeft(h.TTL)
+	switch {
+	case h.TTL < 0:
+		end = "the key never expires, so it stays taken until 'watchlock revoke --now --token'"
+	case h.Token == token && !h.Asked.IsZero() && !strings.HasPrefix(token, "watchlock:"): // a marker has nobody to unlock it
+		end += ", or sooner if the holder unlocks and has no minimum hold left; --now ends it at once"
+	default:
+		end += "; --now ends it at once"
+	}
+	if others := len(state.Holders) - 1; others > 0 {
+		end += fmt.Sprintf("; other holders: %d", others)
+	}
+	return end
 }
 
 func soleHolder(ctx context.Context, d *endpoint.Deployment, key string) (token string, err error) {

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/watchlock/watchlock"
 )
@@ -40,4 +42,27 @@ func TestRevokeDoesNotChooseAmongHolders(t *testing.T) {
 	if holders := r.state().Holders; len(holders) != 1 || holders[0].Token != second.Token() {
 		t.Errorf("left %+v", holders)
 	}
+}
+
+func TestRevokeSaysWhenTheHoldWillEnd(t *testing.T) {
+	r := newRig(t)
+	r.must(r.mini.Set("forever", "value"))
+	r.start("revoke", "--token=value", "forever").exits(0, "never expires", "--now")
+	r.start("revoke", "--now", "--token=value", "forever").exits(0)
+
+	r.must(r.mini.Set("foreign", "value"))
+	r.mini.SetTTL("foreign", 90*time.Minute-time.Second)
+	r.hold("held", watchlock.WithMinHold(23*time.Hour-time.Second))
+	r.must(r.hold("cooling", watchlock.WithMinHold(23*time.Hour-time.Second)).Release(t.Context()))
+	for args, want := range map[string]struct {
+		end    string
+		sooner bool
+	}{"foreign --token=value": {"1h29m", false}, "held": {"22h59m", true}, "cooling": {"22h59m", false}} {
+		output := r.start(append([]string{"revoke"}, strings.Fields(args)...)...).exits(0, "ends in "+want.end)
+		if strings.Contains(output, "sooner if the holder unlocks and has no minimum hold") != want.sooner {
+			t.Errorf("revoke %s: %s", args, output)
+		}
+	}
+	r.start("revoke", "--now", "cooling").exits(0)
+	r.start("status", "cooling").exits(0, "cooling free")
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/supervise"
 )
 
-func newRunCommand(urls *[]string) *cobra.Command {
+func newRunCommand(config *endpoint.Config) *cobra.Command {
 	var j job
 	cmd := &cobra.Command{
 		Use:   "run [flags] KEY -- COMMAND [ARGUMENT...]",
@@ -31,12 +31,13 @@ The exit status is the command's, or:
    64  bad usage                      126  the command cannot be run
    69  Redis failed or refused        127  the command was not found`,
 		Example: `  watchlock run db:migrate -- ./migrate up
-  watchlock run -n -E 0 --min-hold 1m cron:report -- ./report`,
+  watchlock run -n -E 0 --min-hold 1m cron:report -- ./report
+  watchlock run --standby scheduler -- ./scheduler`,
 		Args: j.parse,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			supervisor := supervise.New(say)
 			defer supervisor.Close() // last, since it may end this process
-			return withDeployment(*urls, func(d *endpoint.Deployment) error { return j.run(cmd.Context(), d, supervisor) })
+			return withDeployment(config, func(d *endpoint.Deployment) error { return j.run(cmd.Context(), d, supervisor) })
 		},
 	}
 	j.declareFlags(cmd.Flags())
@@ -44,9 +45,6 @@ The exit status is the command's, or:
 }
 
 func (j *job) run(ctx context.Context, d *endpoint.Deployment, supervisor *supervise.Supervisor) error {
-	if d.IsQuorum() && (j.shared || j.limit > 0) {
-		return errors.New("--shared and --limit do not work on a quorum")
-	}
 	path, err := exec.LookPath(j.command[0])
 	if err != nil && !errors.Is(err, exec.ErrDot) { // PATH means what it does to a shell
 		return cannotRun(err)

@@ -3,8 +3,6 @@
 package main
 
 import (
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -36,10 +34,6 @@ func (r *rig) awaitFile(name string) string {
 	r.Helper()
 	testredis.Eventually(r.T, name+" is written", func() bool { return strings.HasSuffix(r.file(name), "\n") })
 	return strings.TrimSpace(r.file(name))
-}
-
-func (r *rig) write(name, text string, mode os.FileMode) {
-	r.must(os.WriteFile(filepath.Join(r.dir, name), []byte(text), mode))
 }
 
 func (r *rig) expectKind(kind watchlock.Kind) {
@@ -114,7 +108,7 @@ func TestAnUnrunnableCommandIsReportedBeforeWaiting(t *testing.T) {
 	r := newRig(t)
 	r.hold("k")
 	r.write("plain", "text", 0o644)
-	r.write("garbage", "text", 0o755)
+	r.write("garbage", "\x7fELF\x00", 0o755)
 	r.start("run", "k", "--", "./absent").exits(exitNotFound, "./absent")
 	r.start("run", "k", "--", "watchlock-no-such-command").exits(exitNotFound)
 	r.start("run", "k", "--", "./plain").exits(exitCannotRun, "permission denied")
@@ -226,4 +220,24 @@ func TestAQuorumWorksWithoutAMinority(t *testing.T) {
 	cmd.Env = append(cmd.Env, "WATCHLOCK_FENCE=5")
 	r.launch(cmd).exits(exitRefused, "fence unset", "k mutex holding")
 	r.script("true", "-s").exits(exitUsage, "quorum")
+}
+
+func TestFlocksHabitsWork(t *testing.T) {
+	r := newRig(t)
+	r.write("bare", `echo "ran with $1"`, 0o755)
+	r.start("run", "-x", "k", "--", "./bare", "two words").exits(0, "ran with two words")
+	r.write("shell", "#!/bin/sh\necho shell got \"$@\"", 0o755)
+	for shell, want := range map[string]string{"": "a b", "./shell": "shell got -c echo a; echo b"} {
+		cmd := r.command(r.program, "run", "k", "-c", "echo a; echo b")
+		cmd.Env = append(cmd.Env, "SHELL="+shell)
+		r.launch(cmd).exits(0, want)
+	}
+	r.hold("k")
+	for _, flag := range []string{"--nb", "--nonblocking", "--timeout=0.1", "--timeout=0"} {
+		r.script("true", flag, "-E=9").exits(9)
+	}
+}
+
+func TestALabelNamesTheHolderAtAnyDepth(t *testing.T) {
+	newRig(t).script(`"$WL" run other -- sh -c '"$WL" status k; "$WL" run k -- true'`, "--label=build 7%").exits(exitRefused, `holding - "build 7%"`, nested)
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
 )
 
-func newStatusCommand(urls *[]string) *cobra.Command {
+func newStatusCommand(config *endpoint.Config) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:               "status KEY",
 		Short:             "Show who holds a lock, and who waits for it",
@@ -19,7 +19,7 @@ func newStatusCommand(urls *[]string) *cobra.Command {
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON object")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return withDeployment(*urls, func(d *endpoint.Deployment) error {
+		return withDeployment(config, func(d *endpoint.Deployment) error {
 			state, err := d.Locks.Inspect(cmd.Context(), args[0])
 			switch {
 			case err != nil:
@@ -33,7 +33,7 @@ func newStatusCommand(urls *[]string) *cobra.Command {
 	return cmd
 }
 
-func newListCommand(urls *[]string) *cobra.Command {
+func newListCommand(config *endpoint.Config) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "list [PATTERN]",
 		Short: "Show the held locks whose keys match a Redis glob",
@@ -44,14 +44,20 @@ It scans the whole keyspace, and shows only locks in watchlock's own format.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON array")
+	label := cmd.Flags().String("label", "*", "show only locks with a holder or waiter whose label matches `PATTERN`, in which * is any text")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return withDeployment(*urls, func(d *endpoint.Deployment) error {
+		return withDeployment(config, func(d *endpoint.Deployment) error {
+			if err := d.CheckScan(cmd.Context()); err != nil {
+				return unavailable(d, err)
+			}
 			var states []watchlock.State
 			for state, err := range d.Locks.List(cmd.Context(), strings.Join(args, "")) {
 				if err != nil {
 					return unavailable(d, err)
 				}
-				states = append(states, state)
+				if slices.ContainsFunc(slices.Concat(state.Holders, state.Waiters), func(h watchlock.Holder) bool { return matches(*label, h.Label) }) {
+					states = append(states, state)
+				}
 			}
 			slices.SortFunc(states, func(a, b watchlock.State) int { return strings.Compare(a.Key, b.Key) })
 			if *asJSON {
@@ -61,4 +67,21 @@ It scans the whole keyspace, and shows only locks in watchlock's own format.`,
 		})
 	}
 	return cmd
+}
+
+// matches reports whether text is pattern, with any text in place of each star.
+// path.Match would stop at a slash, and give brackets a meaning.
+func matches(pattern, text string) bool {
+	parts := strings.Split(pattern, "*")
+	last := len(parts) - 1
+	text, ok := strings.CutPrefix(text, parts[0])
+	if last == 0 {
+		return ok && text == ""
+	}
+	for _, part := range parts[1:last] {
+		if ok {
+			_, text, ok = strings.Cut(text, part)
+		}
+	}
+	return ok && strings.HasSuffix(text, parts[last])
 }

@@ -71,3 +71,33 @@ func TestJSONKeepsEveryByte(t *testing.T) {
 		t.Errorf("got %+v", locks)
 	}
 }
+
+func TestListFiltersByLabel(t *testing.T) {
+	r := newRig(t)
+	for key, label := range map[string]string{"a": "web1:42", "b": "web1/x:7", "c": "[db]"} {
+		r.hold(key, watchlock.WithLabel(label))
+	}
+	for pattern, want := range map[string]string{"web1*": "a b", "web1": "", "*:42": "a", "w*/*7": "b", "[db]": "c", "web1:42*42": "", "*": "a b c"} {
+		var locks []lockJSON
+		r.must(json.Unmarshal([]byte(r.start("list", "--json", "--label", pattern).exits(0)), &locks))
+		if keys := strings.Join(mapped(locks, func(l lockJSON) string { return l.Key }), " "); keys != want {
+			t.Errorf("%s listed %q", pattern, keys)
+		}
+	}
+}
+
+func TestListRefusesToShowAPartOfACluster(t *testing.T) {
+	t.Parallel()
+	const user = "user app on >pw ~* &* +@all -cluster"
+	node := testredis.StartCluster(t, user).Nodes[0].Addr
+	for _, url := range []string{"redis://" + node, "redis://app:pw@" + node} {
+		rigAt(t, url).start("list").exits(exitUnavailable, "write redis+cluster://")
+	}
+	whole := testredis.Start(t, "cluster-enabled yes")
+	if err := whole.Admin.ClusterAddSlotsRange(t.Context(), 0, 16383).Err(); err != nil {
+		t.Fatal(err)
+	}
+	for _, url := range []string{"redis://" + whole.Addr, "redis://app:pw@" + testredis.Start(t, user).Addr} {
+		rigAt(t, url).start("list").exits(0, "KEY")
+	}
+}

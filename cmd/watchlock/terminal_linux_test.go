@@ -83,7 +83,7 @@ func TestTheChildReadsTheTerminalAndGivesItBack(t *testing.T) {
 	for name, line := range map[string]string{
 		"alone":                `"$WL" run k -- ` + reader,
 		"in a pipeline":        `"$WL" run k -- ` + reader + ` | cat`,
-		"after a failed start": `echo text >bad; chmod +x bad; "$WL" run k -- ./bad; ` + reader,
+		"after a failed start": `printf 'a\0' >bad; chmod +x bad; "$WL" run k -- ./bad; ` + reader,
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newRig(t).onTerminal(line + "; " + shellReads)
@@ -108,7 +108,7 @@ func TestCtrlCEndsTheChildAndTheCallingScript(t *testing.T) {
 	r.awaitFile("ready")
 	s.press("\x03")
 	s.exits(-1) // by a signal
-	testredis.Eventually(t, "the lock is free", func() bool { return !r.mini.Exists("k") })
+	r.awaitFree()
 }
 
 func TestCtrlZSuspendsTheChildUntilFg(t *testing.T) {
@@ -151,7 +151,7 @@ func TestAChildSuspendedPastItsLeaseNeverRunsAgain(t *testing.T) {
 	s := r.onTerminal(`set -m; "$WL" run --ttl 4 k -- sh -c 'trap "echo >woke" CONT TERM; echo >ready; read line'; ` + shellReads + `; fg`)
 	r.awaitFile("ready")
 	s.press("\x1a")
-	testredis.Eventually(t, "the key expires", func() bool { return r.state().Kind == watchlock.KindFree })
+	r.awaitFree()
 	s.press("\n")
 	if s.exits(exitLost); r.file("woke") != "" {
 		t.Error("the child ran without the lock")

@@ -6,6 +6,9 @@ import (
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
+	"github.com/alicebob/miniredis/v2/server"
+
+	"github.com/watchlock/watchlock/internal/testredis"
 )
 
 func TestBadUsageNamesItsCause(t *testing.T) {
@@ -19,6 +22,14 @@ func TestBadUsageNamesItsCause(t *testing.T) {
 		"run -E 256 k -- true":               "0 to 255",
 		"run --limit 0 k -- true":            "--limit must be at least 1",
 		"run -s --limit 2 k -- true":         "choose one",
+		"run -s -x k -- true":                "choose one",
+		"run --standby -w 1 k -- true":       "does not go with",
+		"run --label= k -- true":             "1 to 256 bytes",
+		"run -c true k -- true":              "KEY -c TEXT",
+		"acquire k":                          "--max-hold or --owner",
+		"acquire --owner -1 k":               "no process -1",
+		"release k":                          "TOKEN",
+		"list --password-file /dev/null":     "--password-file is empty",
 		"status":                             "one KEY",
 		"revoke --token= k":                  "--token is empty",
 		"completion bsah":                    "name a shell",
@@ -81,11 +92,56 @@ func TestPasswordsAreNeverPrinted(t *testing.T) {
 	check(exitUnavailable, "status", "k")
 	check(exitUnavailable, "doctor")
 	check(exitUsage, r.url)
+	check(exitUsage, "list", "--password-file", secret)
+	check(exitUsage, "list", "--tls-key", secret)
 	check(exitUsage, "list", "-url="+r.url)
 	check(exitUsage, "list", "---url="+r.url)
 	check(exitUsage, "list", "-a"+secret)
 	check(exitUsage, "doctor", "--ttl", "redis://:\""+secret+"@"+addr)
 	if line := safeLine("ERR unknown command 'auth', with args beginning with: 'hunter2'"); strings.Contains(line, secret) {
 		t.Errorf("a server's echo was kept: %s", line)
+	}
+}
+
+func TestAPasswordThatAServerQuotesIsNotPrinted(t *testing.T) {
+	r := newRig(t)
+	r.mini.Server().SetPreHook(func(peer *server.Peer, _ string, args ...string) bool {
+		peer.WriteError("WRONGPASS not " + strings.Join(args, " "))
+		return true
+	})
+	r.write("password", "hunter2\n", 0o600)
+	for _, command := range []string{"list", "doctor", "run -n k -- true", "acquire --max-hold=1 k"} {
+		args := append([]string{"--password-file=password"}, strings.Fields(strings.Replace(command, "true", r.program, 1))...)
+		if output := r.start(args...).exits(exitUnavailable, "not ***"); strings.Contains(output, "hunter2") {
+			t.Errorf("%s printed the password:\n%s", command, output)
+		}
+	}
+}
+
+func TestTheURLComesFromTheFlagAndThenEachVariable(t *testing.T) {
+	r := newRig(t)
+	r.hold("k")
+	status := func(args ...string) *process {
+		cmd := r.command(r.program, append(args, "status", "k")...)
+		cmd.Env = append(cmd.Env, "WATCHLOCK_URL=redis://"+miniredis.RunT(t).Addr())
+		return r.launch(cmd)
+	}
+	status().exits(0, "k free")
+	status("--url="+r.url).exits(0, "k mutex")
+}
+
+func TestAPasswordFileServesEveryTopology(t *testing.T) {
+	t.Parallel()
+	const user = "user app on >p@ss/#%&+ ~* &* +@all"
+	for _, url := range []string{
+		"redis://app@" + testredis.Start(t, user).Addr,
+		"redis+cluster://app@" + testredis.StartCluster(t, user).Nodes[0].Addr,
+		"redis+sentinel://" + testredis.StartSentinel(t, time.Hour, user).Watcher.Addr + "?username=app&master_name=" + testredis.MasterName,
+	} {
+		r := rigAt(t, url)
+		r.write("right", "p@ss/#%&+\r\n", 0o600)
+		r.write("wrong", "other", 0o600)
+		r.start("status", "k", "--password-file=right").exits(0, "k free")
+		r.start("status", "k", "--password-file=wrong").exits(exitUnavailable, "WRONGPASS")
 	}
 }

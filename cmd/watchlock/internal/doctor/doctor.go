@@ -131,12 +131,22 @@ func (e *exam) run(ctx context.Context, options Options) {
 		slowest, e.unreachable = slowestRoundTrip(ctx, e.node)
 	}
 	if e.unreachable != nil {
-		e.findings = []Finding{{"connection", Fail, advise(e.unreachable, cmp.Or(e.endpoint.Hint(e.unreachable), "check the URL, and that the server is up"))}}
+		remedy := cmp.Or(e.endpoint.Hint(e.unreachable), "check the URL, and that the server is up")
+		if e.endpoint.AnswersAsProxy(ctx) {
+			remedy = "this is a proxy, such as twemproxy, that hangs up at HELLO; begin the URL with redis+proxy://"
+		}
+		e.findings = []Finding{{"connection", Fail, advise(e.unreachable, remedy)}}
 		return
 	}
-	e.findings = e.checkSettings(ctx)
-	e.findings = append(e.findings, e.checkClocks(ctx, options.Grace)...)
-	e.findings = append(e.findings, judgeLatency(slowest, options.TTL), e.checkLocking(ctx, options.Prefix), e.checkListing(ctx, options.Prefix))
+	locking := e.checkLocking(ctx, options.Prefix)
+	usage := []Finding{judgeLatency(slowest, options.TTL), locking}
+	e.findings = e.checkProxy(ctx, options.Prefix)
+	if e.endpoint.Topology == endpoint.Proxy { // which passes on no INFO, SCAN or SUBSCRIBE
+		e.findings = append(e.findings, usage...)
+		return
+	}
+	e.findings = append(e.findings, e.checkSettings(ctx, locking.Verdict == Pass)...)
+	e.findings = slices.Concat(e.findings, e.checkClocks(ctx, options.Grace), usage, []Finding{e.checkListing(ctx, options.Prefix)})
 	if !e.quorum { // whose waiters poll
 		e.findings = append(e.findings, e.checkChannels(ctx))
 	}

@@ -64,7 +64,8 @@ func (e *exam) useLocks(ctx context.Context, key string) error {
 	// Fencing comes last, when DEL is known to work: its counter outlives the lock.
 	err := locks.Semaphore(key, 2, watchlock.WithFencing()).Do(ctx, 2, func(context.Context) error { return nil })
 	_ = locks.Close()
-	return errors.Join(err, e.client.Del(context.WithoutCancel(ctx), keyname.Fence(key)).Err())
+	_, removed := e.onHelperKey(context.WithoutCancel(ctx), "DEL", key, keyname.Fence(key))
+	return errors.Join(err, removed)
 }
 
 func (e *exam) useMutex(ctx context.Context, locks *watchlock.Manager, key string) error {
@@ -98,8 +99,8 @@ func (e *exam) useQueue(ctx context.Context, locks *watchlock.Manager, key strin
 		waited <- locks.Mutex(key, watchlock.WithPollInterval(poll)).Do(waitCtx, func(context.Context) error { return nil })
 	}()
 	// Inspect would show the waiter too, but takes a right that locks do not.
-	queued, err := e.client.Exists(ctx, keyname.Queue(key)).Result()
-	for ; err == nil && queued == 0 && len(waited) == 0; queued, err = e.client.Exists(ctx, keyname.Queue(key)).Result() {
+	queued, err := e.onHelperKey(ctx, "EXISTS", key, keyname.Queue(key))
+	for ; err == nil && queued == 0 && len(waited) == 0; queued, err = e.onHelperKey(ctx, "EXISTS", key, keyname.Queue(key)) {
 		time.Sleep(poll)
 	}
 	if err = errors.Join(err, holder.Unlock(ctx)); err != nil {

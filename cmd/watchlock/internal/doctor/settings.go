@@ -19,7 +19,7 @@ var errNoSlots = errors.New("no node of the cluster serves any slot")
 type serverInfo map[string]string
 
 // checkSettings relies on INFO, since many providers forbid CONFIG.
-func (e *exam) checkSettings(ctx context.Context) []Finding {
+func (e *exam) checkSettings(ctx context.Context, locksWork bool) []Finding {
 	text, err := e.node.Info(ctx).Result()
 	if err != nil {
 		return []Finding{{"settings", Unknown, advise(err, "allow INFO to have version, eviction, persistence and replicas checked")}}
@@ -31,24 +31,32 @@ func (e *exam) checkSettings(ctx context.Context) []Finding {
 	}
 	e.info["appendfsync"] = e.node.ConfigGet(ctx, "appendfsync").Val()["appendfsync"] // empty if forbidden
 
-	findings := []Finding{e.info.judgeVersion(), e.info.judgeEviction(), e.info.judgePersistence(), e.info.judgeReplicas(e.endpoint.Topology)}
+	findings := []Finding{e.info.judgeVersion(locksWork), e.info.judgeEviction(), e.info.judgePersistence(), e.info.judgeReplicas(e.endpoint.Topology)}
 	if e.info["cluster_enabled"] == "1" && e.endpoint.Topology != endpoint.Cluster {
 		findings = append(findings, Finding{"cluster", Fail, "this is a cluster node; begin the URL with redis+cluster://"})
 	}
 	return findings
 }
 
-func (info serverInfo) judgeVersion() Finding {
+// judgeVersion believes a lock that has worked over the number, which other
+// servers that speak the protocol make up.
+func (info serverInfo) judgeVersion(locksWork bool) Finding {
 	const check = "version"
 	if version := info["valkey_version"]; version != "" {
 		return Finding{check, Pass, "Valkey " + version}
+	}
+	if version := info["kvrocks_version"]; version != "" && locksWork {
+		return Finding{check, Pass, "Kvrocks " + version}
 	}
 	version := info["redis_version"]
 	var major, minor int
 	if _, err := fmt.Sscanf(version, "%d.%d", &major, &minor); err != nil {
 		return Finding{check, Unknown, "INFO does not say; locks need Redis 6.2 or later, or Valkey"}
 	}
-	if slices.Compare([]int{major, minor}, []int{6, 2}) < 0 {
+	switch old := slices.Compare([]int{major, minor}, []int{6, 2}) < 0; {
+	case old && locksWork:
+		return Finding{check, Pass, "it calls itself Redis " + version + ", but has all that locks need"}
+	case old:
 		return Finding{check, Fail, "Redis " + version + " is too old; upgrade to 6.2 or later, or to Valkey"}
 	}
 	return Finding{check, Pass, "Redis " + version}

@@ -10,15 +10,15 @@ import (
 func TestEachSettingGetsTheVerdictItDeserves(t *testing.T) {
 	for want, findings := range map[Verdict][]Finding{
 		Pass: {
-			serverInfo{"redis_version": "6.2.0"}.judgeVersion(), serverInfo{"redis_version": "10.0.0"}.judgeVersion(),
+			serverInfo{"redis_version": "6.2.0"}.judgeVersion(false), serverInfo{"redis_version": "10.0.0"}.judgeVersion(false),
 			serverInfo{"aof_enabled": "1", "appendfsync": "always"}.judgePersistence(), judgeQuorum(3, []string{"a", "", ""}),
 		},
-		Unknown: {serverInfo{}.judgeVersion(), serverInfo{}.judgeEviction(), serverInfo{}.judgePersistence(), serverInfo{}.judgeReplicas(endpoint.Single)},
+		Unknown: {serverInfo{}.judgeVersion(false), serverInfo{}.judgeEviction(), serverInfo{}.judgePersistence(), serverInfo{}.judgeReplicas(endpoint.Single)},
 		Warn: {
 			serverInfo{"maxmemory_policy": "allkeys-lru", "maxmemory": "0"}.judgeEviction(), serverInfo{"aof_enabled": "0"}.judgePersistence(),
 			serverInfo{"connected_slaves": "0"}.judgeReplicas(endpoint.Sentinel), judgeLatency(200*time.Millisecond, time.Second),
 		},
-		Fail: {serverInfo{"redis_version": "6.0.20"}.judgeVersion(), judgeLatency(400*time.Millisecond, time.Second), judgeQuorum(3, []string{"a", "b", "a"})},
+		Fail: {serverInfo{"redis_version": "6.0.20"}.judgeVersion(false), judgeLatency(400*time.Millisecond, time.Second), judgeQuorum(3, []string{"a", "b", "a"})},
 	} {
 		for _, got := range findings {
 			if got.Verdict != want {

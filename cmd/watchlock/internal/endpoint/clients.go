@@ -13,6 +13,8 @@ func (e Endpoint) newClient() redis.UniversalClient {
 		return redis.NewClusterClient(e.cluster)
 	case Sentinel:
 		return redis.NewFailoverClient(e.sentinel)
+	case Proxy:
+		return newProxyClient(*e.single)
 	}
 	return redis.NewClient(e.single)
 }

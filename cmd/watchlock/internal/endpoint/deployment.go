@@ -3,7 +3,6 @@ package endpoint
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -23,22 +22,29 @@ type Deployment struct {
 	Endpoints []Endpoint
 	Clients   []redis.UniversalClient // one for each endpoint
 	Locks     *watchlock.Manager
+	Passwords []string // to be kept out of the output
 }
 
-// Open does no I/O: its errors are those of the URLs.
-func Open(urls []string) (*Deployment, error) {
-	source := "--url"
-	if len(urls) == 0 {
-		source, urls = "REDIS_URL", strings.Fields(os.Getenv("REDIS_URL"))
-	}
+// Open does not use the network: its errors are those of the URLs and files.
+func Open(config Config) (*Deployment, error) {
+	urls, source := config.urls()
 	if len(urls) == 0 {
 		// With localhost as a default, each host would lock alone and all would run.
-		return nil, errors.New("no server: give --url or set REDIS_URL, as in redis://localhost:6379")
+		return nil, errors.New("no server: give --url or set WATCHLOCK_URL, as in redis://localhost:6379")
+	}
+	credentials, err := config.load()
+	if err != nil {
+		return nil, err
 	}
 	d := &Deployment{}
 	for i, text := range urls {
 		e, err := parse(text)
-		if err == nil && e.Topology == Single && slices.Contains(d.names(), e.Name) {
+		if err == nil {
+			var passwords []string
+			passwords, err = e.apply(credentials)
+			d.Passwords = append(d.Passwords, passwords...)
+		}
+		if err == nil && e.single != nil && slices.Contains(d.names(), e.Name) {
 			err = errors.New("it repeats a server, and those of a quorum must be independent")
 		}
 		if err != nil && len(urls) > 1 {

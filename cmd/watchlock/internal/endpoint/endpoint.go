@@ -23,7 +23,7 @@ const ioTimeout = 2 * time.Second
 var clientDefaults = fmt.Sprintf("dial_timeout=%v&read_timeout=%[1]v&dialer_retries=1&max_retries=-1&context_timeout_enabled=true", ioTimeout)
 
 var (
-	schemes  = regexp.MustCompile(`(?i)^(rediss?(\+cluster|\+sentinel)?|unix)://`)
+	schemes  = regexp.MustCompile(`(?i)^(rediss?(\+cluster|\+sentinel|\+proxy)?|unix)://`)
 	database = regexp.MustCompile(`^/?\d{0,9}/?$`)
 	// An "@" past the host, or any "#", is most likely in a password, whose
 	// first part would be taken for the host and printed.
@@ -38,6 +38,7 @@ const (
 	Single   Topology = ""
 	Cluster  Topology = "cluster"
 	Sentinel Topology = "sentinel"
+	Proxy    Topology = "proxy"
 )
 
 // An Endpoint is what one URL names.
@@ -47,14 +48,14 @@ type Endpoint struct {
 	tls      bool
 
 	// One of these is set, as the topology says.
-	single   *redis.Options
+	single   *redis.Options // also for a proxy
 	cluster  *redis.ClusterOptions
 	sentinel *redis.FailoverOptions
 }
 
 func parse(text string) (Endpoint, error) {
 	if !schemes.MatchString(text) {
-		return Endpoint{}, errors.New("it must begin with redis://, redis+cluster:// or redis+sentinel://, the same with rediss, or unix://")
+		return Endpoint{}, errors.New("it must begin with redis://, redis+cluster://, redis+sentinel:// or redis+proxy://, the same with rediss, or unix://")
 	}
 	u, err := url.Parse(text)
 	if err != nil || strayDelimiter.MatchString(text) {

@@ -7,7 +7,8 @@ import (
 
 func TestThereIsNoDefaultServer(t *testing.T) {
 	t.Setenv("REDIS_URL", "")
-	if _, err := Open(nil); err == nil || !strings.Contains(err.Error(), "no server") {
+	t.Setenv("WATCHLOCK_URL", "")
+	if _, err := Open(Config{}); err == nil || !strings.Contains(err.Error(), "no server") {
 		t.Errorf("without a URL: %v", err)
 	}
 	if _, err := parse("redis:///0"); err == nil {

@@ -26,6 +26,7 @@ func WithoutEcho(text string) string { return echoedArguments.ReplaceAllString(t
 func (e Endpoint) Hint(err error) string {
 	text := err.Error()
 	_, moved := redis.IsMovedError(err)
+	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 	switch {
 	case moved && e.Topology != Cluster:
 		return "it is a cluster node: write redis+cluster://"
@@ -39,7 +40,13 @@ func (e Endpoint) Hint(err error) string {
 		return "the sentinel does not know that master_name"
 	case e.Topology == Sentinel && (strings.Contains(text, "NOAUTH") || strings.Contains(text, "WRONGPASS")):
 		return "the sentinels' password goes before the @, and the data servers' in the password option"
-	case !e.tls && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
+	case e.tls && strings.Contains(text, "unknown authority"):
+		return "name its authority with --tls-ca"
+	case e.tls && (hungUp || strings.Contains(text, "remote error: tls")):
+		return "if it needs a client certificate, give one that it trusts with --tls-cert and --tls-key"
+	case hungUp && e.Topology == Single:
+		return "if it needs TLS, begin the URL with rediss, and if it is a proxy, with redis+proxy"
+	case hungUp:
 		return "if it needs TLS, begin the URL with rediss"
 	case e.tls && strings.Contains(text, context.DeadlineExceeded.Error()): // the library does not wrap it
 		return "check that it is up, and that this is its TLS port"

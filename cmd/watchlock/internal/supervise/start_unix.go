@@ -3,9 +3,11 @@
 package supervise
 
 import (
+	"bufio"
 	"errors"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"syscall"
 )
@@ -37,7 +39,23 @@ func start(l launch) (pid int, err error) {
 	if tty, err := openTTY(); err == nil && l.Terminal {
 		attr.Foreground, attr.Ctty = true, tty
 	}
-	return spawn(l.Command.Path, l.Command.Args, l.Command.Env, attr)
+	c := l.Command
+	pid, err = spawn(c.Path, c.Args, c.Env, attr)
+	if errors.Is(err, syscall.ENOEXEC) && isText(c.Path) { // a script with no #! line, as a shell would take it
+		return spawn("/bin/sh", append([]string{"sh", "--", c.Path}, c.Args[1:]...), c.Env, attr)
+	}
+	return pid, err
+}
+
+// isText tells a script from a program for another machine by its first line.
+func isText(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	line, _ := bufio.NewReader(file).ReadSlice('\n') // or as much as there is, up to the buffer's size
+	return !slices.Contains(line, 0)
 }
 
 // spawn leaves the reaping to wait4, since os/exec cannot report stops or orphans.

@@ -1,0 +1,117 @@
+package endpoint
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+)
+
+// A Config is what the flags say. The environment fills in what they leave empty.
+type Config struct {
+	URLs                   []string
+	PasswordFile           string
+	TLSCA, TLSCert, TLSKey string // the paths of PEM files
+}
+
+// urls also returns where they came from.
+func (c Config) urls() (urls []string, source string) {
+	if len(c.URLs) > 0 {
+		return c.URLs, "--url"
+	}
+	for _, source := range []string{"WATCHLOCK_URL", "REDIS_URL"} {
+		if urls := strings.Fields(os.Getenv(source)); len(urls) > 0 {
+			return urls, source
+		}
+	}
+	return nil, ""
+}
+
+// credentials are the contents of a Config's files.
+type credentials struct {
+	password     string
+	authorities  *x509.CertPool
+	certificates []tls.Certificate
+}
+
+func (c Config) load() (loaded credentials, err error) {
+	password, passwordErr := readFile(c.PasswordFile, "--password-file", "WATCHLOCK_PASSWORD_FILE")
+	ca, caErr := readFile(c.TLSCA, "--tls-ca", "WATCHLOCK_TLS_CA")
+	cert, certErr := readFile(c.TLSCert, "--tls-cert", "WATCHLOCK_TLS_CERT")
+	key, keyErr := readFile(c.TLSKey, "--tls-key", "WATCHLOCK_TLS_KEY")
+	if err := cmp.Or(passwordErr, caErr, certErr, keyErr); err != nil {
+		return credentials{}, err
+	}
+	loaded.password = strings.TrimSuffix(strings.TrimSuffix(password, "\n"), "\r")
+	if strings.Contains(loaded.password, "\n") {
+		return credentials{}, errors.New("the password file has more than one line")
+	}
+	if ca != "" {
+		if loaded.authorities = x509.NewCertPool(); !loaded.authorities.AppendCertsFromPEM([]byte(ca)) {
+			return credentials{}, errors.New("the file of --tls-ca has no PEM certificate")
+		}
+	}
+	if cert != "" || key != "" {
+		pair, err := tls.X509KeyPair([]byte(cert), []byte(cmp.Or(key, cert)))
+		if err != nil {
+			return credentials{}, fmt.Errorf("--tls-cert and --tls-key do not give a certificate and its key: %w", err)
+		}
+		loaded.certificates = []tls.Certificate{pair}
+	}
+	return loaded, nil
+}
+
+// maxFileBytes holds any bundle of certificates, and ends the reading of a device.
+const maxFileBytes = 4 << 20
+
+// readFile returns "" if no file is named. Its errors leave the path out, since
+// the secret itself may have been given in its place.
+func readFile(path, source, variable string) (string, error) {
+	if path == "" {
+		if path, source = os.Getenv(variable), variable; path == "" {
+			return "", nil
+		}
+	}
+	var content []byte
+	file, err := os.Open(path)
+	if err == nil {
+		defer file.Close()
+		content, err = io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+	}
+	switch failure, failed := errors.AsType[*fs.PathError](err); {
+	case failed:
+		return "", fmt.Errorf("the file of %s cannot be read: %w", source, failure.Err)
+	case len(content) > maxFileBytes:
+		return "", fmt.Errorf("the file of %s has more than %d bytes", source, maxFileBytes)
+	case strings.Trim(string(content), "\r\n") == "":
+		return "", fmt.Errorf("the file of %s is empty", source)
+	}
+	return string(content), nil
+}
+
+// apply gives the endpoint the credentials, and returns all of its passwords.
+func (e Endpoint) apply(c credentials) (passwords []string, err error) {
+	var password *string
+	var secure *tls.Config
+	switch e.Topology {
+	case Cluster:
+		password, secure = &e.cluster.Password, e.cluster.TLSConfig
+	case Sentinel:
+		password, secure, passwords = &e.sentinel.Password, e.sentinel.TLSConfig, []string{e.sentinel.SentinelPassword}
+	default:
+		password, secure = &e.single.Password, e.single.TLSConfig
+	}
+	*password = cmp.Or(*password, c.password)
+	switch {
+	case secure != nil:
+		secure.RootCAs, secure.Certificates = c.authorities, c.certificates
+	case c.authorities != nil || c.certificates != nil:
+		return nil, errors.New("it does not use TLS, although certificates are named; begin it with rediss")
+	}
+	return append(passwords, *password), nil
+}

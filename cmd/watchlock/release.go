@@ -1,0 +1,47 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/cmd/watchlock/internal/endpoint"
+)
+
+func newReleaseCommand(config *endpoint.Config) *cobra.Command {
+	return &cobra.Command{
+		Use:   "release KEY TOKEN",
+		Short: "Release a lock that acquire took",
+		Long: `Release a lock that acquire took, from any machine.
+
+The exit status is 75 if the hold did not last until now, so that the work since
+acquire may have overlapped another holder's.`,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 2 || args[1] == "" {
+				return errors.New("give the KEY, and the TOKEN that acquire printed")
+			}
+			return checkKey(args[0])
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return withDeployment(config, func(d *endpoint.Deployment) error { return release(cmd.Context(), d, args[0], args[1]) })
+		},
+	}
+}
+
+func release(ctx context.Context, d *endpoint.Deployment, key, token string) error {
+	// Release also succeeds for a revoked hold, which is a loss to this caller.
+	held, doubt := d.Holds(ctx, key, token)
+	switch err := d.Locks.Release(ctx, key, token); {
+	case err != nil && !errors.Is(err, watchlock.ErrNotHeld):
+		return unavailable(d, err)
+	case err != nil || !held && doubt == nil:
+		return exitError{exitLost, fmt.Errorf("%s was no longer held by that token: it was lost, revoked or released already", quote(key))}
+	case doubt != nil:
+		return unavailable(d, fmt.Errorf("%s is released, but may have been revoked before: %w", quote(key), doubt))
+	}
+	return nil
+}
