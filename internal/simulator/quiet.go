@@ -20,7 +20,7 @@ func checkCleanUp(h *History, fail failFunc) {
 		if !calm {
 			due = h.recovered(c.Worker, c.finished())
 			// A server that missed a Detach keeps the token in place of the marker.
-			if h.lives[c.Worker].closed < due || c.Action == Detach && c.Hold != nil && c.Hold.Err == nil && h.Servers > 1 {
+			if c.Action == Detach && c.Hold != nil && c.Hold.Err == nil && h.Servers > 1 {
 				continue
 			}
 		}
@@ -28,13 +28,32 @@ func checkCleanUp(h *History, fail failFunc) {
 			for server, r := range h.truth[key] {
 				s := r.at(due).state(due)
 				for _, e := range slices.Concat(s.holders, s.waiters) {
-					if label(e.stored) == c.Label && e.stored == token(e.stored) && (calm || due <= h.givenUp(e.stored, c)+c.Options.TTL) {
+					if label(e.stored) == c.Label && e.stored == token(e.stored) && (calm || h.overdue(c, r, e.stored, due)) {
 						fail(due, "%v was over at %v, but %s is still at %q on s%d", c, c.finished(), e.stored, key, server)
 					}
 				}
 			}
 		}
 	}
+}
+
+// overdue reports whether a token that a server still has at the given time stays
+// for longer than faults can explain. A release that has been answered is repeated
+// at doubling intervals, so what a late request brings may stay for as long again.
+func (h *History) overdue(c *Call, r record, stored string, due time.Duration) bool {
+	absent := func(s *snapshot) bool { return !has(s.holders, stored) && !has(s.waiters, stored) }
+	first := r.index(due)
+	for !absent(r[first-1]) {
+		first--
+	}
+	landed, givenUp := r[first].at, h.givenUp(stored, c)
+	limit := due
+	if landed > givenUp {
+		limit = max(due, h.recovered(c.Worker, landed+(landed-givenUp)))
+	}
+	s := r.at(limit).state(limit)
+	stays := !slices.ContainsFunc(r.during(due, limit), absent) && has(slices.Concat(s.holders, s.waiters), stored)
+	return stays && limit <= min(givenUp+c.Options.TTL, h.lives[c.Worker].closed)
 }
 
 // givenUp returns a time no later than when a token of the call was given up. A
