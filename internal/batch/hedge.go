@@ -19,7 +19,12 @@ func (rt *route) sendHedged(node *redis.Client, batch []*Request, overdue time.D
 	})
 	rt.sender.tasks.Go(func() {
 		defer close(finished)
-		rt.sendPooled(node, batch, overdue, hedge)
+		took, succeeded := rt.sendPooled(node, batch, overdue, hedge)
+		select {
+		case <-rescued: // the pool was slow, not the link, so the next hedge must be as early
+		default:
+			rt.noteTrip(took, succeeded)
+		}
 	})
 	select {
 	case <-finished:

@@ -45,7 +45,13 @@ func (rt *route) send(batch []*Request) {
 		rt.sendHedged(node, batch, overdue)
 		return
 	}
-	rt.sendPooled(node, batch, overdue, func() {})
+	rt.noteTrip(rt.sendPooled(node, batch, overdue, func() {}))
+}
+
+func (rt *route) noteTrip(took time.Duration, succeeded bool) {
+	if succeeded {
+		rt.usualTrip.Store(min(int64(took), rt.lastTrip.Swap(int64(took))))
+	}
 }
 
 // overdueAfter returns how long batch may take before its connection is in doubt.
@@ -56,7 +62,7 @@ func (rt *route) overdueAfter(batch []*Request) time.Duration {
 
 // sendPooled runs batch on the user's connections. If the pool has none to give,
 // it calls starved before it reports that.
-func (rt *route) sendPooled(node *redis.Client, batch []*Request, overdue time.Duration, starved func()) {
+func (rt *route) sendPooled(node *redis.Client, batch []*Request, overdue time.Duration, starved func()) (took time.Duration, succeeded bool) {
 	// Acting before the timeout has the pool clean by the caller's next try.
 	timer := time.AfterFunc(overdue, func() { rt.suspect(node, overdue) })
 	defer timer.Stop()
@@ -71,9 +77,7 @@ func (rt *route) sendPooled(node *redis.Client, batch []*Request, overdue time.D
 			rt.sender.cluster.refresh()
 		}
 	})
-	if took := int64(time.Since(began)); !failed {
-		rt.usualTrip.Store(min(took, rt.lastTrip.Swap(took)))
-	}
+	return time.Since(began), !failed
 }
 
 // suspect starts every remedy for a server that is silent. It does not wait.

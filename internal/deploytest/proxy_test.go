@@ -1,21 +1,63 @@
 package deploytest
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
+// A lenientProxy is a client hook that shards by first key, and unlike twemproxy
+// accepts a script that has none.
+type lenientProxy []*testredis.Server
+
+func (lenientProxy) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (lenientProxy) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+
+func (p lenientProxy) ProcessPipelineHook(redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) (first error) {
+		for _, cmd := range cmds {
+			args, key := cmd.Args(), 1
+			if strings.HasPrefix(cmd.Name(), "eval") {
+				key = 3
+			}
+			hash := crc32.ChecksumIEEE(fmt.Append(nil, args[min(key, len(args)-1)]))
+			first = cmp.Or(first, p[hash%uint32(len(p))].Admin.Process(ctx, cmd))
+		}
+		return first
+	}
+}
+
+// behindEachProxy runs test with a function that makes clients of the proxy.
+func behindEachProxy(t *testing.T, test func(*testing.T, func() *redis.Client)) {
+	t.Run("twemproxy", func(t *testing.T) { test(t, testredis.StartTwemproxy(t, testredis.Patience).NewClient) })
+	t.Run("lenient", func(t *testing.T) {
+		proxy := lenientProxy{testredis.Start(t), testredis.Start(t)}
+		test(t, func() *redis.Client {
+			client := connect(proxy[0])
+			client.AddHook(proxy)
+			return client
+		})
+	})
+}
+
 func TestConcurrentLocksExcludeBehindAShardingProxy(t *testing.T) {
 	t.Parallel()
-	proxy := testredis.StartTwemproxy(t, testredis.Patience)
-	locks, rival := manage(t, proxy.NewClient()), manage(t, proxy.NewClient())
+	behindEachProxy(t, concurrentLocksExclude)
+}
+
+func concurrentLocksExclude(t *testing.T, newClient func() *redis.Client) {
+	locks, rival := manage(t, newClient()), manage(t, newClient())
 	const keys = 200
 	for round := range 3 { // the later rounds come after the probe
 		var group errgroup.Group
@@ -38,8 +80,11 @@ func TestConcurrentLocksExcludeBehindAShardingProxy(t *testing.T) {
 
 func TestEveryKindWorksBehindAShardingProxy(t *testing.T) {
 	t.Parallel()
-	proxy := testredis.StartTwemproxy(t, testredis.Patience)
-	locks := manage(t, proxy.NewClient(), watchlock.WithTTL(shortTTL), watchlock.WithFencing(), watchlock.WithPollInterval(50*time.Millisecond))
+	behindEachProxy(t, everyKindWorks)
+}
+
+func everyKindWorks(t *testing.T, newClient func() *redis.Client) {
+	locks := manage(t, newClient(), watchlock.WithTTL(shortTTL), watchlock.WithFencing(), watchlock.WithPollInterval(50*time.Millisecond))
 	var leases []*watchlock.Lease
 	var waiters []*waiter
 	for name, acquire := range kinds {
@@ -76,4 +121,26 @@ func TestAnAcquireThatAProxyTimesOutIsRolledBack(t *testing.T) {
 		return calls(t, proxy.Shards[0], "set")+calls(t, proxy.Shards[1], "set") > 0 &&
 			!exists(t, proxy.Shards[0], "job") && !exists(t, proxy.Shards[1], "job")
 	})
+}
+
+func TestTheDocumentedACLAllowsMerging(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t)
+	allow(t, server, smallestACL(t)...)
+	locks := manageAsUser(t, server, 0)
+	testredis.Eventually(t, "a call is merged", func() bool {
+		const keys = 100
+		before := calls(t, server, "evalsha")
+		var group errgroup.Group
+		for i := range keys {
+			group.Go(func() error {
+				return locks.Mutex(fmt.Sprint("locks:{tag}", i)).Do(t.Context(), func(context.Context) error { return nil })
+			})
+		}
+		must(t, group.Wait())
+		return calls(t, server, "evalsha")-before < keys
+	})
+	if refused := denials(t, server); len(refused) > 0 {
+		t.Errorf("the server refused %q", refused)
+	}
 }
