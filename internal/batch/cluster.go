@@ -9,7 +9,7 @@ import (
 )
 
 // maxRedirects stops a request between nodes that each name the other.
-const maxRedirects = 3
+const maxRedirects = 5
 
 // Cluster is the part of a *redis.ClusterClient that finds its nodes.
 type Cluster interface {

@@ -150,3 +150,26 @@ func TestKeysHashAsOnARealServer(t *testing.T) {
 		}
 	}
 }
+
+// Redis 6.2 answers ASK when any key is missing, even if the first has not moved.
+func TestTheFirstKeyAloneIsLookedForAtTheSourceAgain(t *testing.T) {
+	inBubble(t, func(f *fake) {
+		f.connectHealthyCluster()
+		asking := false
+		f.answer(at(nodeB), func(c received) string {
+			asked := asking
+			switch asking = c.is("asking"); {
+			case !c.runsScript():
+				return healthy(c)
+			case !asked:
+				return refusal("MOVED 1 " + nodeA)
+			case len(c.keys()) > 1:
+				return refusal("TRYAGAIN Multiple keys request during rehashing of slot")
+			}
+			return ":0\r\n"
+		})
+		f.when(func(c received) bool { return c.addr == nodeA && names("queue")(c) }, refusal("ASK 1 "+nodeB))
+		result := f.do(&Call{Script: script, Timeout: timeout, FirstKeyOK: true}, "key", "queue")
+		f.check(result.Reply == int64(1) && result.Partial, "got %+v", result)
+	})
+}

@@ -176,7 +176,9 @@ func (s *Sender) amend(g group) bool {
 		}
 	case (replied(err, "TRYAGAIN ") || replied(err, "NOPERM ")) && first.FirstKeyOK && len(first.keys()) > 1:
 		for _, r := range g.requests {
-			r.partial = true
+			// An ASK for all of the keys does not prove that the first has moved.
+			// Without ASKING, the importing node sends the request back to the source.
+			r.partial, r.asking = true, false
 		}
 	case len(g.requests) > 1 && (classify(err) == permanent || Full(err)): // one key must not fail its neighbours
 		if replied(err, "CROSSSLOT ") {

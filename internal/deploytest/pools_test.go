@@ -3,6 +3,7 @@ package deploytest
 import (
 	"context"
 	"net"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -24,7 +25,9 @@ func block(t *testing.T, client *redis.Client, server *testredis.Server, n int) 
 			_, _ = pipe.Exec(t.Context()) // it only has to wait
 		})
 	}
-	testredis.Eventually(t, "the connections are blocked", func() bool { return calls(t, server, "blpop") == n })
+	testredis.Eventually(t, "the connections are blocked", func() bool {
+		return server.Admin.InfoMap(t.Context(), "clients").Item("Clients", "blocked_clients") == strconv.Itoa(n)
+	})
 	return func() {
 		for range n {
 			server.Do(t, "rpush", "list", "item")
