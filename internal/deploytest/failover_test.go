@@ -32,10 +32,12 @@ func survivesFailover(t *testing.T, locks *watchlock.Manager, prefix string, pri
 	awaitRenewal(t, failoverTTL, leases...)
 
 	for i, lease := range leases {
-		queued := inspect(t, locks, lease.Key()).Waiters
-		if len(queued) != 1 {
-			t.Fatalf("the waiters for %s are %+v, want one", lease.Key(), queued)
-		}
+		// A waiter counts as absent until it too has reached the new primary.
+		var queued []watchlock.Holder
+		testredis.Eventually(t, "the waiter for "+lease.Key()+" is back", func() bool {
+			queued = inspect(t, locks, lease.Key()).Waiters
+			return len(queued) == 1
+		})
 		release(t, lease)
 		if holder := replica.Do(t, "get", lease.Key()).Val(); holder != queued[0].Token {
 			t.Errorf("%s went to %v, want it handed to %s", lease.Key(), holder, queued[0].Token)

@@ -2,14 +2,13 @@ package deploytest
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
-	"github.com/watchlock/watchlock/internal/batch"
-	"github.com/watchlock/watchlock/internal/tasks"
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
@@ -42,16 +41,9 @@ func TestLocksSurviveAFrozenClusterPrimary(t *testing.T) {
 		testredis.Eventually(t, "a reload waits on the frozen node", func() bool { return reloadSticks(t, client) })
 		testredis.Eventually(t, "the replica is promoted", replica.IsPrimary)
 	})
-
-	sender, err := batch.NewSender(client, new(tasks.Group), t.Context().Done())
-	must(t, err)
-	primaries, err := sender.Primaries(patient(t), testredis.Patience)
-	must(t, err)
-	for _, node := range primaries {
-		must(t, node.Ping(t.Context()).Err())
-	}
-	if len(primaries) != 3 {
-		t.Errorf("the primaries are %v, want three", primaries)
+	key := hold(t, mutex, locks, slotKey).Key()
+	if listed := listKeys(t, locks); !slices.Equal(listed, []string{key}) {
+		t.Errorf("listed %q, want only %q", listed, key)
 	}
 }
 

@@ -129,18 +129,23 @@ func TestTheDocumentedACLAllowsMerging(t *testing.T) {
 	allow(t, server, smallestACL(t)...)
 	locks := manageAsUser(t, server, 0)
 	testredis.Eventually(t, "a call is merged", func() bool {
-		const keys = 100
 		before := calls(t, server, "evalsha")
-		var group errgroup.Group
-		for i := range keys {
-			group.Go(func() error {
-				return locks.Mutex(fmt.Sprint("locks:{tag}", i)).Do(t.Context(), func(context.Context) error { return nil })
-			})
-		}
-		must(t, group.Wait())
-		return calls(t, server, "evalsha")-before < keys
+		return crowd(t, locks) > calls(t, server, "evalsha")-before
 	})
 	if refused := denials(t, server); len(refused) > 0 {
 		t.Errorf("the server refused %q", refused)
 	}
+}
+
+// crowd takes and releases many locks at once, and returns how many.
+func crowd(t *testing.T, locks *watchlock.Manager) int {
+	const keys = 100
+	var group errgroup.Group
+	for i := range keys {
+		group.Go(func() error {
+			return locks.Mutex(fmt.Sprint("locks:{tag}", i)).Do(t.Context(), func(context.Context) error { return nil })
+		})
+	}
+	must(t, group.Wait())
+	return keys
 }
