@@ -1,5 +1,6 @@
 // Package watchlocktest gives tests a watchlock Manager on an embedded server,
-// miniredis, whose TTLs run in real time.
+// miniredis, whose TTLs run. Inside a [testing/synctest] bubble they run by the
+// bubble's clock, so a test of an hour's hold need not wait for it.
 package watchlocktest
 
 import (
@@ -7,7 +8,6 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
@@ -21,17 +21,20 @@ type Locks struct {
 	// Client is connected to the server. A second Manager on it can play a rival process.
 	Client *redis.Client
 
-	t testing.TB
+	t      testing.TB
+	server *server
 }
 
-// New starts a server on loopback and returns a Manager for it. Both are closed
-// when the test ends. The server has no replicas.
+// New starts a server and returns a Manager for it. Both are closed when the test
+// ends. The server has no replicas.
+//
+// It listens on loopback, at Client's address. Called inside a bubble, New opens
+// no socket, and only Client reaches the server.
 func New(t testing.TB, opts ...watchlock.Option) *Locks {
 	t.Helper()
-	server := miniredis.RunT(t)
-	server.ClockTTL(true)
-	client := redis.NewClient(&redis.Options{Addr: server.Addr()})
-	locks := &Locks{Manager: watchlock.New(client, opts...), Client: client, t: t}
+	server, options := startServer(t)
+	client := redis.NewClient(options)
+	locks := &Locks{Manager: watchlock.New(client, opts...), Client: client, t: t, server: server}
 	t.Cleanup(func() {
 		if err := locks.Close(); err != nil {
 			t.Error(err)
@@ -44,9 +47,10 @@ func New(t testing.TB, opts ...watchlock.Option) *Locks {
 // Lose makes every hold of key be lost at once, whatever its TTL. When it
 // returns, the contexts of this Manager's leases on key have ended with
 // [watchlock.ErrLost], and the key is free for the next waiter. The leases of
-// other Managers find out at their next renewal.
+// other Managers end a moment later, as after [watchlock.Manager.Release].
 //
-// It fails the test if nobody holds key, and may be called from any goroutine.
+// It fails the test if nobody holds key, or during an outage. It may be called
+// from any goroutine.
 func (l *Locks) Lose(key string) {
 	l.t.Helper()
 	ctx := context.Background()
@@ -62,3 +66,10 @@ func (l *Locks) Lose(key string) {
 		}
 	}
 }
+
+// BeginOutage breaks every connection to the server, and each new one, until
+// [Locks.EndOutage]. The server keeps its data, and its TTLs go on running.
+func (l *Locks) BeginOutage() { l.server.setDown(true) }
+
+// EndOutage lets clients connect again. Without an outage it does nothing.
+func (l *Locks) EndOutage() { l.server.setDown(false) }

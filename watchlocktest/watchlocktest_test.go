@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -122,9 +123,9 @@ func TestLoseInterruptsWorkAndHandsTheKeyToAWaiter(t *testing.T) {
 	is(t, next.Unlock(ctx), nil)
 }
 
-func TestLoseReachesAnotherManagerAtItsRenewal(t *testing.T) {
+func TestLoseReachesAnotherManager(t *testing.T) {
 	locks, ctx := watchlocktest.New(t), bounded(t)
-	rival := watchlock.New(locks.Client, watchlock.WithTTL(2*time.Second))
+	rival := watchlock.New(locks.Client, patient...)
 	defer rival.Close()
 	is(t, rival.Mutex("job").Do(ctx, func(ctx context.Context) error {
 		locks.Lose("job")
@@ -148,4 +149,84 @@ func TestLoseFailsTheTestIfNobodyHoldsTheKey(t *testing.T) {
 	if want := `no hold of "misspelt"`; !strings.Contains(failures.text, want) {
 		t.Errorf("the failures are %q, want one that says %q", failures.text, want)
 	}
+}
+
+func TestAnotherClientCanUseTheAddress(t *testing.T) {
+	locks, ctx := watchlocktest.New(t), bounded(t)
+	other := redis.NewClient(&redis.Options{Addr: locks.Client.Options().Addr})
+	defer other.Close()
+	is(t, other.Set(ctx, "job", "a rival", time.Hour).Err(), nil)
+	is(t, locks.Mutex("job").TryLock(ctx), watchlock.ErrLocked)
+
+	locks.BeginOutage()
+	if other.Ping(ctx).Err() == nil {
+		t.Error("the outage spared another client")
+	}
+	is(t, locks.Mutex("job").TryLock(ctx), watchlock.ErrUnavailable)
+	locks.EndOutage()
+	is(t, other.Ping(ctx).Err(), nil)
+	is(t, locks.Mutex("job").TryLock(ctx), watchlock.ErrLocked)
+}
+
+func TestAnHoursHoldRunsInABubble(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locks := watchlocktest.New(t)
+		is(t, locks.Mutex("job").Do(t.Context(), func(ctx context.Context) error {
+			time.Sleep(time.Hour)
+			is(t, locks.Mutex("job").TryLock(t.Context()), watchlock.ErrLocked)
+			return ctx.Err()
+		}), nil)
+	})
+}
+
+func TestLoseHandsTheKeyToAnotherManagerInABubble(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locks, ctx := watchlocktest.New(t, patient...), t.Context()
+		rivals := watchlock.New(locks.Client, patient...)
+		defer rivals.Close()
+
+		mu, locked, began := locks.Mutex("job"), make(chan error), time.Now()
+		is(t, mu.Lock(ctx), nil)
+		go func() { locked <- rivals.Mutex("job").Lock(ctx) }()
+		synctest.Wait()
+		locks.Lose("job")
+		is(t, <-locked, nil)
+		is(t, mu.Unlock(ctx), watchlock.ErrLost)
+		if waited := time.Since(began); waited != 0 {
+			t.Errorf("it took %v", waited)
+		}
+	})
+}
+
+func TestAHoldSurvivesAShortOutageButNotALongOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locks, ctx := watchlocktest.New(t), t.Context()
+		mu := locks.Mutex("job")
+		is(t, mu.Lock(ctx), nil)
+		for _, outage := range []struct {
+			lasts      time.Duration
+			key, lease error
+		}{{8 * time.Second, nil, nil}, {time.Minute, redis.Nil, watchlock.ErrLost}} {
+			locks.BeginOutage()
+			time.Sleep(outage.lasts)
+			locks.EndOutage()
+			is(t, locks.Client.Get(ctx, "job").Err(), outage.key)
+			time.Sleep(time.Minute)
+			is(t, context.Cause(mu.Lease().Context()), outage.lease)
+		}
+		is(t, locks.Mutex("job").TryLock(ctx), nil)
+	})
+}
+
+func TestABubbleMayEndDuringAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locks, ctx := watchlocktest.New(t), t.Context()
+		mu := locks.Mutex("job")
+		is(t, mu.Lock(ctx), nil)
+		time.Sleep(time.Second)
+		locks.BeginOutage()
+		is(t, locks.Mutex("other").Lock(ctx), watchlock.ErrUnavailable)
+		is(t, locks.Mutex("third").TryLock(ctx), watchlock.ErrUnavailable)
+		is(t, mu.Unlock(ctx), watchlock.ErrLost)
+	})
 }
