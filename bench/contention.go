@@ -12,15 +12,16 @@ import (
 
 // contend counts a wait that is still going on at the end as ending there.
 func contend(sleep func(time.Duration)) measure {
-	return func(lib library, addr string) (figures, error) {
-		mutexes, err := rivals(lib, addr, 16)
+	return func(lib library, at endpoint) (figures, error) {
+		mutexes, err := rivals(lib, at, 16)
 		if err != nil {
 			return nil, err
 		}
 		var acquisitions atomic.Int64
 		var group errgroup.Group
 		worst := make([]time.Duration, len(mutexes))
-		end := time.Now().Add(*duration)
+		length := 3 * *duration // a starved poller waits for most of a second
+		end := time.Now().Add(length)
 		for i, mu := range mutexes {
 			group.Go(func() error {
 				ctx, cancel := context.WithDeadline(context.Background(), end)
@@ -43,7 +44,7 @@ func contend(sleep func(time.Duration)) measure {
 			})
 		}
 		err = group.Wait()
-		return figures{microseconds(slices.Max(worst)) / 1000, float64(acquisitions.Load()) / duration.Seconds()}, err
+		return figures{microseconds(slices.Max(worst)) / 1000, float64(acquisitions.Load()) / length.Seconds()}, err
 	}
 }
 

@@ -13,23 +13,30 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
+// A holder listens for a loss from the moment that it has the lock, as real work
+// does. A library that makes its contexts on demand therefore pays for them all.
+type holder struct {
+	mutex mutex
+	lost  <-chan struct{}
+}
+
 // hold takes n locks, and measures what keeping them for two TTLs costs.
 func hold(n int, ttl time.Duration) measure {
-	return func(lib library, addr string) (figures, error) {
+	return func(lib library, at endpoint) (figures, error) {
 		n, ttl := scaled(n), ttl
 		if *brief {
 			ttl = time.Second
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), trialTimeout)
 		defer cancel()
-		admin := redis.NewClient(&redis.Options{Addr: addr})
-		newMutex, err := lib.connect(addr, ttl)
+		admin := at.client()
+		newMutex, err := lib.connect(at, ttl)
 		if err != nil {
 			return nil, err
 		}
-		mutexes := make([]renewedMutex, n)
+		holders := make([]holder, n)
 		emptyMemory := liveMemory()
-		if err := lockAll(ctx, newMutex, mutexes); err != nil {
+		if err := lockAll(ctx, newMutex, holders); err != nil {
 			return nil, err
 		}
 
@@ -45,9 +52,11 @@ func hold(n int, ttl time.Duration) measure {
 		keys, keysErr := admin.DBSize(ctx).Result()
 
 		memory, told := liveMemory()-emptyMemory, 0
-		for _, mu := range mutexes {
-			if mu.lost() {
+		for _, h := range holders {
+			select {
+			case <-h.lost:
 				told++
+			default:
 			}
 		}
 		return figures{
@@ -57,16 +66,17 @@ func hold(n int, ttl time.Duration) measure {
 	}
 }
 
-func lockAll(ctx context.Context, newMutex client, mutexes []renewedMutex) error {
+func lockAll(ctx context.Context, newMutex client, holders []holder) error {
 	const goroutines = 256
 	var group errgroup.Group
 	for first := range goroutines {
 		group.Go(func() error {
-			for i := first; i < len(mutexes); i += goroutines {
-				mutexes[i] = newMutex(fmt.Sprint("job:", i)).(renewedMutex)
-				if err := mutexes[i].Lock(ctx); err != nil {
+			for i := first; i < len(holders); i += goroutines {
+				mu := newMutex(fmt.Sprint("job:", i)).(renewedMutex)
+				if err := mu.Lock(ctx); err != nil {
 					return err
 				}
+				holders[i] = holder{mu, mu.heldContext().Done()}
 			}
 			return nil
 		})
@@ -85,7 +95,7 @@ func liveMemory() float64 {
 // cpuTime is user and system time together.
 type cpuTime struct{ client, server time.Duration }
 
-func readCPU(ctx context.Context, admin *redis.Client) (cpuTime, error) {
+func readCPU(ctx context.Context, admin redis.UniversalClient) (cpuTime, error) {
 	var usage syscall.Rusage
 	usageErr := syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
 	info := admin.InfoMap(ctx, "cpu")

@@ -8,7 +8,6 @@ import (
 	"github.com/bsm/redislock"
 	"github.com/go-redsync/redsync/v4"
 	"github.com/go-redsync/redsync/v4/redis/goredis/v9"
-	"github.com/redis/go-redis/v9"
 	"github.com/redis/rueidis"
 	"github.com/redis/rueidis/rueidislock"
 
@@ -21,7 +20,7 @@ const retryEvery = 10 * time.Millisecond
 // A library connects clients. They last until the trial's process ends.
 type library struct {
 	name    string
-	connect func(addr string, ttl time.Duration) (client, error)
+	connect func(at endpoint, ttl time.Duration) (client, error)
 }
 
 // A client has connections of its own, and makes a mutex for a key.
@@ -36,20 +35,21 @@ type mutex interface {
 // A renewedMutex tells its holder of a loss.
 type renewedMutex interface {
 	mutex
-	lost() bool
+	heldContext() context.Context
 }
 
-var watchlockLibrary = library{"watchlock", func(addr string, ttl time.Duration) (client, error) {
-	locks := watchlock.New(redis.NewClient(&redis.Options{Addr: addr}), watchlock.WithTTL(ttl))
+var watchlockLibrary = library{"watchlock", func(at endpoint, ttl time.Duration) (client, error) {
+	at.PoolSize = 0 // only the peers need a connection for each goroutine
+	locks := watchlock.New(at.client(), watchlock.WithTTL(ttl))
 	return func(key string) mutex { return watchlockMutex{locks.Mutex(key)} }, nil
 }}
 
 type watchlockMutex struct{ *watchlock.Mutex }
 
-func (m watchlockMutex) lost() bool { return m.Lease().Context().Err() != nil }
+func (m watchlockMutex) heldContext() context.Context { return m.Lease().Context() }
 
-var redsyncLibrary = library{"redsync", func(addr string, ttl time.Duration) (client, error) {
-	locks := redsync.New(goredis.NewPool(redis.NewClient(&redis.Options{Addr: addr})))
+var redsyncLibrary = library{"redsync", func(at endpoint, ttl time.Duration) (client, error) {
+	locks := redsync.New(goredis.NewPool(at.client()))
 	return func(key string) mutex {
 		return redsyncMutex{locks.NewMutex(key,
 			redsync.WithExpiry(ttl), redsync.WithTries(math.MaxInt), redsync.WithRetryDelay(retryEvery))}
@@ -65,8 +65,8 @@ func (m redsyncMutex) Unlock(ctx context.Context) error {
 	return err
 }
 
-var redislockLibrary = library{"redislock", func(addr string, ttl time.Duration) (client, error) {
-	locks := redislock.New(redis.NewClient(&redis.Options{Addr: addr}))
+var redislockLibrary = library{"redislock", func(at endpoint, ttl time.Duration) (client, error) {
+	locks := redislock.New(at.client())
 	options := &redislock.Options{RetryStrategy: redislock.LinearBackoff(retryEvery)}
 	return func(key string) mutex { return &redislockMutex{locks: locks, key: key, ttl: ttl, options: options} }, nil
 }}
@@ -86,9 +86,9 @@ func (m *redislockMutex) Lock(ctx context.Context) (err error) {
 
 func (m *redislockMutex) Unlock(ctx context.Context) error { return m.held.Release(ctx) }
 
-var rueidislockLibrary = library{"rueidislock", func(addr string, ttl time.Duration) (client, error) {
+var rueidislockLibrary = library{"rueidislock", func(at endpoint, ttl time.Duration) (client, error) {
 	locks, err := rueidislock.NewLocker(rueidislock.LockerOption{
-		ClientOption: rueidis.ClientOption{InitAddress: []string{addr}},
+		ClientOption: rueidis.ClientOption{InitAddress: at.Addrs},
 		KeyValidity:  ttl, KeyMajority: 1, NoLoopTracking: true,
 		TryNextAfter: patience, // with one key there is no next, and the default of 20 ms fails under load
 	})
@@ -112,4 +112,4 @@ func (m *rueidislockMutex) Unlock(context.Context) error {
 	return nil
 }
 
-func (m *rueidislockMutex) lost() bool { return m.held.Err() != nil }
+func (m *rueidislockMutex) heldContext() context.Context { return m.held }

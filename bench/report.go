@@ -10,8 +10,9 @@ import (
 
 // report prints each entrant's medians and their range over the rounds, and then
 // the first entrant's ratio to its best rival on each metric.
-func report(out io.Writer, w work, results [][]figures) error {
-	fmt.Fprintf(out, "\n%s: %s\n", w.name, w.title)
+// An entrant that was left out has no results.
+func report(out io.Writer, w work, rounds int, results [][]figures) error {
+	fmt.Fprintf(out, "\n%s: %s; rounds: %d\n", w.name, w.title, rounds)
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	for _, m := range w.metrics {
 		fmt.Fprint(table, "\t", m.name)
@@ -19,6 +20,9 @@ func report(out io.Writer, w work, results [][]figures) error {
 	var rivals []figures
 	var first figures
 	for i, e := range w.entrants {
+		if results[i] == nil {
+			continue
+		}
 		fmt.Fprint(table, "\n", e.name)
 		medians := make(figures, len(w.metrics))
 		for m := range medians {
@@ -32,7 +36,7 @@ func report(out io.Writer, w work, results [][]figures) error {
 			rivals = append(rivals, medians)
 		}
 	}
-	if len(rivals) > 0 {
+	if first != nil && len(rivals) > 0 {
 		fmt.Fprint(table, "\nratio to the best other")
 		for i, m := range w.metrics {
 			fmt.Fprint(table, "\t", ratio(first[i], m.best(column(rivals, i))))

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/watchlock/watchlock"
@@ -15,10 +14,10 @@ import (
 const contestedKey = "contested"
 
 // rivals returns n mutexes on one key, each with a client of its own.
-func rivals(lib library, addr string, n int) ([]mutex, error) {
+func rivals(lib library, at endpoint, n int) ([]mutex, error) {
 	mutexes := make([]mutex, n)
 	for i := range mutexes {
-		newMutex, err := lib.connect(addr, defaultTTL)
+		newMutex, err := lib.connect(at, defaultTTL)
 		if err != nil {
 			return nil, err
 		}
@@ -29,8 +28,8 @@ func rivals(lib library, addr string, n int) ([]mutex, error) {
 
 func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
-func handOff(lib library, addr string) (figures, error) {
-	pair, err := rivals(lib, addr, 2)
+func handOff(lib library, at endpoint) (figures, error) {
+	pair, err := rivals(lib, at, 2)
 	if err != nil {
 		return nil, err
 	}
@@ -86,11 +85,11 @@ func timeWaking(wait func() (time.Time, error), wake func() error) (time.Duratio
 }
 
 // publishOnce is the least that a hand-off can take: one message, after the same idleness.
-func publishOnce(addr string) (figures, error) {
+func publishOnce(at endpoint) (figures, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), patience+*duration)
 	defer cancel()
-	publisher := redis.NewClient(&redis.Options{Addr: addr})
-	subscription := redis.NewClient(&redis.Options{Addr: addr}).Subscribe(ctx, contestedKey)
+	publisher := at.client()
+	subscription := at.client().Subscribe(ctx, contestedKey)
 	if _, err := subscription.Receive(ctx); err != nil {
 		return nil, err
 	}
@@ -106,11 +105,11 @@ func publishOnce(addr string) (figures, error) {
 
 // drainQueue times the first hand-offs down a long queue, while it is still long.
 func drainQueue(waiters int) measure {
-	return func(lib library, addr string) (figures, error) {
+	return func(lib library, at endpoint) (figures, error) {
 		waiters := scaled(waiters)
 		ctx, cancel := context.WithTimeout(context.Background(), trialTimeout)
 		defer cancel()
-		newMutex, err := lib.connect(addr, defaultTTL)
+		newMutex, err := lib.connect(at, defaultTTL)
 		if err != nil {
 			return nil, err
 		}
@@ -130,7 +129,7 @@ func drainQueue(waiters int) measure {
 				return mu.Unlock(ctx)
 			})
 		}
-		if err := errors.Join(awaitQueue(ctx, addr, waiters), first.Unlock(ctx), group.Wait()); err != nil {
+		if err := errors.Join(awaitQueue(ctx, at, waiters), first.Unlock(ctx), group.Wait()); err != nil {
 			return nil, err
 		}
 		gaps, last := make([]float64, scaled(500)), <-entries
@@ -142,8 +141,8 @@ func drainQueue(waiters int) measure {
 	}
 }
 
-func awaitQueue(ctx context.Context, addr string, waiters int) error {
-	locks := watchlock.New(redis.NewClient(&redis.Options{Addr: addr}))
+func awaitQueue(ctx context.Context, at endpoint, waiters int) error {
+	locks := watchlock.New(at.client())
 	for queued := 0; queued < waiters; time.Sleep(200 * time.Millisecond) {
 		state, err := locks.Inspect(ctx, contestedKey)
 		if err != nil {

@@ -1,12 +1,19 @@
 package main
 
-import "time"
+import (
+	"fmt"
+	"slices"
+	"time"
+)
 
 // A work is one table of the report. Its first entrant is compared with the best of its rivals.
 type work struct {
 	name, title string
 	metrics     []metric
 	entrants    []entrant
+	topology    topology
+	poolSize    int // of the peers; zero is go-redis's default
+	rounds      int // zero is defaultRounds; slow or steady works have fewer
 }
 
 type metric struct {
@@ -20,72 +27,115 @@ type figures []float64
 type entrant struct {
 	name  string
 	floor bool // shown for scale, and no rival
-	run   func(addr string) (figures, error)
+	run   func(at endpoint) (figures, error)
 }
 
-const defaultTTL = 20 * time.Second
+const (
+	defaultTTL    = 20 * time.Second
+	defaultRounds = 5
+)
 
 var (
-	cycleMetrics      = []metric{{"cycles/s", false}}
+	cycleMetrics      = []metric{{"cycles/s", false}, {"ms/call", true}}
+	handOffMetrics    = []metric{{"median µs", true}}
 	contentionMetrics = []metric{{"worst wait ms", true}, {"acquisitions/s", false}}
 	heldMetrics       = []metric{
 		{"lost", true}, {"goroutines", true}, {"bytes/lock", true}, {"client µs/lock/s", true}, {"server µs/lock/s", true},
 	}
 )
 
-var works = []work{
+var works = slices.Concat(loopbackWorks, networkWorks(), clusterWorks, scaleWorks)
+
+var loopbackWorks = []work{
 	{
-		"parallel", "256 goroutines, each locking and unlocking its own key", cycleMetrics,
-		append(everyLibrary(cycle(256)), entrant{"pipelined SET and DEL", true, setAndDelete}),
+		name: "parallel", title: "256 goroutines, each locking and unlocking its own key", metrics: cycleMetrics,
+		entrants: append(everyLibrary(cycle(256)), entrant{"pipelined SET and DEL", true, setAndDelete}),
 	},
 	{
-		"serial", "One goroutine, lock and unlock", cycleMetrics,
-		append(everyLibrary(cycle(1)), entrant{"two PINGs", true, pingTwice}),
+		name: "serial", title: "One goroutine, lock and unlock", metrics: cycleMetrics,
+		entrants: append(everyLibrary(cycle(1)), pingTwice(1)),
 	},
 	{
-		"handoff", "From Unlock to the waiter's Lock returning", []metric{{"median µs", true}},
-		append(everyLibrary(handOff), entrant{"one PUBLISH", true, publishOnce}),
+		name: "allocations", title: "What one goroutine's lock and unlock allocate", rounds: 1,
+		metrics:  []metric{{"allocations/cycle", true}, {"bytes/cycle", true}},
+		entrants: everyLibrary(allocations),
 	},
 	{
-		"contention", "16 clients, one key, 1 ms held", contentionMetrics,
-		everyLibrary(contend(sleepExactly)),
+		name: "handoff", title: "From Unlock to the waiter's Lock returning", metrics: handOffMetrics,
+		entrants: append(everyLibrary(handOff), entrant{"one PUBLISH", true, publishOnce}),
 	},
 	{
-		"contention-sleep", "16 clients, one key, held for time.Sleep(time.Millisecond)", contentionMetrics,
-		everyLibrary(contend(time.Sleep)),
+		name: "contention", title: "16 clients, one key, 1 ms held", metrics: contentionMetrics,
+		entrants: everyLibrary(contend(sleepExactly)),
 	},
 	{
-		"held", "100,000 locks held at a 6 s TTL (the other peers do not renew)", heldMetrics,
-		[]entrant{
+		name: "contention-sleep", title: "16 clients, one key, held for time.Sleep(time.Millisecond)", metrics: contentionMetrics,
+		entrants: everyLibrary(contend(time.Sleep)),
+	},
+}
+
+func networkWorks() (works []work) {
+	for _, roundTrip := range []time.Duration{time.Millisecond, 10 * time.Millisecond} {
+		for _, goroutines := range []int{1, 8, 32} {
+			works = append(works, work{
+				name:    fmt.Sprintf("network-%v-%d", roundTrip, goroutines),
+				title:   fmt.Sprintf("Lock and unlock at a %v round trip; goroutines, with a key each: %d", roundTrip, goroutines),
+				metrics: cycleMetrics, topology: topology{roundTrip: roundTrip}, poolSize: goroutines, rounds: 3,
+				entrants: append(everyLibrary(cycle(goroutines)), pingTwice(goroutines)),
+			})
+		}
+	}
+	return append(works, work{
+		name: "multi", title: "300 free keys as one lock at a 5ms round trip (the other peers have no such call)",
+		metrics: []metric{{"lock ms", true}, {"unlock ms", true}}, topology: topology{roundTrip: 5 * time.Millisecond}, rounds: 3,
+		entrants: []entrant{{"watchlock", false, multiMutex}, {"redislock", false, obtainMulti}, {"two PINGs", true, pingForEachCall}},
+	})
+}
+
+var clusterWorks = []work{
+	{
+		name: "cluster-parallel", title: "256 goroutines with a key each, on three primaries", metrics: cycleMetrics,
+		topology: topology{cluster: true}, entrants: everyLibrary(cycle(256)),
+	},
+	{
+		name: "cluster-handoff", title: "From Unlock to the waiter's Lock returning, on three primaries", metrics: handOffMetrics,
+		topology: topology{cluster: true}, entrants: everyLibrary(handOff),
+	},
+}
+
+var scaleWorks = []work{
+	{
+		name: "held", title: "100,000 locks held at a 6 s TTL (the other peers do not renew)", metrics: heldMetrics, rounds: 3,
+		entrants: []entrant{
 			watchlockLibrary.doing("", hold(100_000, 6*time.Second)),
 			rueidislockLibrary.doing("", hold(100_000, 6*time.Second)),
 		},
 	},
 	{
-		"held-growth", "The cost of each held lock, as their number grows", heldMetrics,
-		[]entrant{
+		name: "held-growth", title: "The cost of each held lock, as their number grows", metrics: heldMetrics, rounds: 3,
+		entrants: []entrant{
 			watchlockLibrary.doing(", 100,000", hold(100_000, 6*time.Second)),
 			watchlockLibrary.doing(", 10,000", hold(10_000, 6*time.Second)),
 		},
 	},
 	{
-		"queue-growth", "The cost of a hand-off, as the queue grows", []metric{{"median µs", true}},
-		[]entrant{
+		name: "queue-growth", title: "The cost of a hand-off, as the queue grows", metrics: handOffMetrics, rounds: 3,
+		entrants: []entrant{
 			watchlockLibrary.doing(", 10,000 waiters", drainQueue(10_000)),
 			watchlockLibrary.doing(", 1,000 waiters", drainQueue(1_000)),
 		},
 	},
 	{
-		"million", "1,000,000 locks held at the default TTL", heldMetrics,
-		[]entrant{watchlockLibrary.doing("", hold(1_000_000, defaultTTL))},
+		name: "million", title: "1,000,000 locks held at the default TTL", metrics: heldMetrics, rounds: 1,
+		entrants: []entrant{watchlockLibrary.doing("", hold(1_000_000, defaultTTL))},
 	},
 }
 
 // A measure runs one work with one library.
-type measure func(lib library, addr string) (figures, error)
+type measure func(lib library, at endpoint) (figures, error)
 
 func (lib library) doing(suffix string, m measure) entrant {
-	return entrant{name: lib.name + suffix, run: func(addr string) (figures, error) { return m(lib, addr) }}
+	return entrant{name: lib.name + suffix, run: func(at endpoint) (figures, error) { return m(lib, at) }}
 }
 
 func everyLibrary(m measure) (entrants []entrant) {
@@ -95,7 +145,7 @@ func everyLibrary(m measure) (entrants []entrant) {
 	return entrants
 }
 
-// scaled shrinks a number of locks or waiters for a brief run.
+// scaled shrinks a number of locks, waiters or cycles for a brief run.
 func scaled(n int) int {
 	if *brief {
 		return n / 100
