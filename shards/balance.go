@@ -1,0 +1,184 @@
+package shards
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/watchlock/watchlock"
+)
+
+const (
+	// A worker that lacks shards searches again after a quarter of the time since
+	// the members changed. The longest pause grows with the list, so a search that
+	// stays in vain, as when a fn will not stop, costs about 1000 requests a second at most.
+	minSearchPause     = 25 * time.Millisecond
+	maxSearchPause     = 500 * time.Millisecond
+	searchPausePerName = time.Millisecond
+
+	// adoptAfter gives the workers that are below their quotas the first pick.
+	adoptAfter = 500 * time.Millisecond
+
+	// inspectAtOnce is how many shards share a round trip.
+	inspectAtOnce = 128
+)
+
+// balance brings the claims in line with the view, again and again until ctx ends.
+func (w *worker) balance(ctx context.Context) {
+	var seen *view
+	var changed time.Time
+	for ctx.Err() == nil {
+		w.forgetEnded()
+		v := w.view.Load()
+		if v != seen {
+			seen, changed = v, time.Now()
+		}
+		var again <-chan time.Time
+		if v != nil {
+			w.leaveQueues(ctx, v)
+			w.shed(v)
+			w.search(ctx, v)
+			if !v.listsAgree() && time.Since(changed) >= adoptAfter {
+				w.adopt(ctx, v)
+			}
+			if !v.listsAgree() || w.shortfall(v) != 0 || len(w.claimed((*claim).waiting)) > 0 {
+				longest := max(maxSearchPause, time.Duration(len(w.names))*searchPausePerName)
+				again = time.After(min(time.Since(changed)/4, longest))
+			}
+		}
+		sleep(ctx, minSearchPause) // also gathers a burst of changes into one round
+		select {
+		case <-w.wake:
+		case <-again:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (w *worker) forgetEnded() {
+	for _, name := range w.claimed(func(c *claim) bool { return c.done.Load() }) {
+		if w.claims[name].lost.Load() {
+			w.lost = append(w.lost, name)
+		}
+		delete(w.claims, name)
+	}
+}
+
+// claimed returns the sorted names whose claims match.
+func (w *worker) claimed(matches func(*claim) bool) (names []string) {
+	for name, c := range w.claims {
+		if matches(c) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// shortfall is negative for a worker above its quota.
+func (w *worker) shortfall(v *view) int {
+	n := v.quota(len(w.names))
+	for _, c := range w.claims {
+		if c.counts() {
+			n--
+		}
+	}
+	return n
+}
+
+// leaveQueues stops waiting for the shards that another member has got, or will get first.
+func (w *worker) leaveQueues(ctx context.Context, v *view) {
+	for names := range slices.Chunk(w.claimed((*claim).waiting), inspectAtOnce) {
+		for name, state := range w.inspect(ctx, v, names) {
+			if first := v.firstInLine(state); first != "" && first != w.label {
+				w.claims[name].giveUp()
+			}
+		}
+	}
+}
+
+// shed gives up what is above the quota, beginning with the shards that are not yet
+// running. While the lists differ it keeps them all, as nobody else may list them.
+func (w *worker) shed(v *view) {
+	if !v.listsAgree() || w.shortfall(v) >= 0 || w.view.Load() != v {
+		return
+	}
+	excess := -w.shortfall(v)
+	for _, name := range slices.Concat(w.claimed((*claim).waiting), w.claimed((*claim).counts)) {
+		if c := w.claims[name]; excess > 0 && c.counts() {
+			c.giveUp()
+			excess--
+		}
+	}
+}
+
+// search claims shards until the quota is met, or it has looked at each once. It
+// begins with those that were lost, which are the likeliest to be free.
+func (w *worker) search(ctx context.Context, v *view) {
+	for names := range slices.Chunk(w.lost, inspectAtOnce) {
+		w.claimUnowned(ctx, v, names, w.shortfall(v))
+	}
+	w.lost = nil
+	for left := len(w.order); left > 0 && w.shortfall(v) > 0 && w.view.Load() == v; {
+		names := w.order[w.next:min(w.next+inspectAtOnce, len(w.order))]
+		w.claimUnowned(ctx, v, names, w.shortfall(v))
+		w.next, left = (w.next+len(names))%len(w.order), left-len(names)
+	}
+}
+
+// adopt claims shards beyond the quota. While the lists differ the quotas need not
+// cover every name, so the workers that have one list divide it among them, and each
+// sees to it that the names in its part have an owner.
+func (w *worker) adopt(ctx context.Context, v *view) {
+	part := w.names[len(w.names)*v.peerRank/v.peers : len(w.names)*(v.peerRank+1)/v.peers]
+	for names := range slices.Chunk(part, inspectAtOnce) {
+		w.claimUnowned(ctx, v, names, len(names))
+	}
+}
+
+// claimUnowned claims up to limit of the named shards that no other member holds or
+// waits for. Those of a worker that crashed are among them before they have expired.
+func (w *worker) claimUnowned(ctx context.Context, v *view, names []string, limit int) {
+	if limit <= 0 {
+		return
+	}
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return w.claims[name] != nil })
+	states := w.inspect(ctx, v, names)
+	for _, name := range names {
+		state, ok := states[name]
+		if first := v.firstInLine(state); ok && limit > 0 && (first == "" || first == w.label) {
+			w.startClaim(ctx, name, state)
+			limit--
+		}
+	}
+}
+
+// inspect returns the states that it could read, or none if v is out of date.
+func (w *worker) inspect(ctx context.Context, v *view, names []string) map[string]watchlock.State {
+	if w.view.Load() != v {
+		return nil
+	}
+	read := make([]watchlock.State, len(names))
+	var requests errgroup.Group
+	for i, name := range names {
+		requests.Go(func() (err error) {
+			read[i], err = w.locks.Inspect(ctx, shardKey(w.group, name))
+			return err
+		})
+	}
+	if err := withoutEndOf(ctx, requests.Wait()); err != nil {
+		w.report(ctx, "shards: cannot inspect a shard", err)
+	}
+	if w.view.Load() != v {
+		return nil
+	}
+	states := map[string]watchlock.State{}
+	for i, name := range names {
+		if read[i].Kind != "" {
+			states[name] = read[i]
+		}
+	}
+	return states
+}
