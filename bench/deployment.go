@@ -49,8 +49,8 @@ func deploy(t topology) (*deployment, error) {
 		_, err = d.launch()
 	}
 	if err == nil && t.roundTrip > 0 {
-		if d.proxy, err = startDelayProxy(d.addrs[0], t.roundTrip/2); err == nil {
-			d.addrs[0] = d.proxy.addr()
+		if d.proxy, err = startDelayProxy(d.servers[0].Port, t.roundTrip/2); err == nil {
+			d.addrs[0] = d.proxy.addr
 		}
 	}
 	if err != nil {
