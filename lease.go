@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/watchlock/watchlock/internal/claim"
 	"github.com/watchlock/watchlock/internal/protocol"
 )
@@ -152,6 +154,25 @@ func (l *Lease) Deadline() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.deadline()
+}
+
+// Tx runs the commands that fn queues as one Redis transaction, and only if Redis
+// finds that this lease still holds. Otherwise it runs none and returns the cause
+// of the lease's end, such as [ErrLost]. So no former holder, however long it was
+// paused, can overwrite what its successor has written.
+//
+// fn is called at most once, and the commands have their replies when Tx returns.
+// They never run twice. After an error they have not run, with three exceptions:
+// [ErrOutcomeUnknown], when they may run up to the next Tx or holder;
+// [ErrNotReplicated]; and a command's own failure, since Redis undoes nothing.
+// [redis.Nil] is no failure.
+//
+// Tx rides out errors for up to five seconds, and returns as soon as ctx ends. It
+// starts over when the lock's key changes, so a shared lock whose holders change
+// it at every round trip can make it give up with [ErrUnavailable]. In a cluster
+// all keys must share the lock's slot; see [DataKey]. A quorum refuses Tx.
+func (l *Lease) Tx(ctx context.Context, fn func(redis.Pipeliner) error) error {
+	return transact(ctx, l, fn)
 }
 
 func (l *Lease) progress() {
