@@ -2,6 +2,7 @@ package shards
 
 import (
 	"context"
+	"iter"
 	"slices"
 	"time"
 
@@ -21,8 +22,15 @@ const (
 	// adoptAfter gives the workers that are below their quotas the first pick.
 	adoptAfter = 500 * time.Millisecond
 
-	// inspectAtOnce is how many shards share a round trip.
-	inspectAtOnce = 128
+	// Workers often start or stop together, so one acts on a view only once it has
+	// stood for calmFor, or the changes have gone on for maxCalmWait.
+	calmFor     = 100 * time.Millisecond
+	maxCalmWait = time.Second
+
+	// A batch of inspections doubles while Redis answers promptly, and halves while
+	// it does not. So many workers that search at once cannot crowd out the renewals.
+	minBatch, maxBatch = 8, 128
+	promptAnswer       = 25 * time.Millisecond
 )
 
 // balance brings the claims in line with the view, again and again until ctx ends.
@@ -30,11 +38,11 @@ func (w *worker) balance(ctx context.Context) {
 	var seen *view
 	var changed time.Time
 	for ctx.Err() == nil {
-		w.forgetEnded()
-		v := w.view.Load()
-		if v != seen {
-			seen, changed = v, time.Now()
+		if w.view.Load() != seen {
+			seen, changed, w.batch = w.calmView(ctx), time.Now(), minBatch
 		}
+		v := seen
+		w.forgetEnded()
 		var again <-chan time.Time
 		if v != nil {
 			w.leaveQueues(ctx, v)
@@ -53,6 +61,16 @@ func (w *worker) balance(ctx context.Context) {
 		case <-w.wake:
 		case <-again:
 		case <-ctx.Done():
+		}
+	}
+}
+
+func (w *worker) calmView(ctx context.Context) *view {
+	for began := time.Now(); ; {
+		v := w.view.Load()
+		sleep(ctx, calmFor)
+		if latest := w.view.Load(); latest == v || time.Since(began) >= maxCalmWait {
+			return latest
 		}
 	}
 }
@@ -90,7 +108,7 @@ func (w *worker) shortfall(v *view) int {
 
 // leaveQueues stops waiting for the shards that another member has got, or will get first.
 func (w *worker) leaveQueues(ctx context.Context, v *view) {
-	for names := range slices.Chunk(w.claimed((*claim).waiting), inspectAtOnce) {
+	for names := range w.batches(w.claimed((*claim).waiting)) {
 		for name, state := range w.inspect(ctx, v, names) {
 			if first := v.firstInLine(state); first != "" && first != w.label {
 				w.claims[name].giveUp()
@@ -117,12 +135,12 @@ func (w *worker) shed(v *view) {
 // search claims shards until the quota is met, or it has looked at each once. It
 // begins with those that were lost, which are the likeliest to be free.
 func (w *worker) search(ctx context.Context, v *view) {
-	for names := range slices.Chunk(w.lost, inspectAtOnce) {
+	for names := range w.batches(w.lost) {
 		w.claimUnowned(ctx, v, names, w.shortfall(v))
 	}
 	w.lost = nil
 	for left := len(w.order); left > 0 && w.shortfall(v) > 0 && w.view.Load() == v; {
-		names := w.order[w.next:min(w.next+inspectAtOnce, len(w.order))]
+		names := w.order[w.next:min(w.next+w.batch, len(w.order))]
 		w.claimUnowned(ctx, v, names, w.shortfall(v))
 		w.next, left = (w.next+len(names))%len(w.order), left-len(names)
 	}
@@ -133,7 +151,7 @@ func (w *worker) search(ctx context.Context, v *view) {
 // sees to it that the names in its part have an owner.
 func (w *worker) adopt(ctx context.Context, v *view) {
 	part := w.names[len(w.names)*v.peerRank/v.peers : len(w.names)*(v.peerRank+1)/v.peers]
-	for names := range slices.Chunk(part, inspectAtOnce) {
+	for names := range w.batches(part) {
 		w.claimUnowned(ctx, v, names, len(names))
 	}
 }
@@ -155,12 +173,24 @@ func (w *worker) claimUnowned(ctx context.Context, v *view, names []string, limi
 	}
 }
 
+// batches cuts up names by the size of a batch, which changes along the way.
+func (w *worker) batches(names []string) iter.Seq[[]string] {
+	return func(yield func([]string) bool) {
+		for rest := names; len(rest) > 0; {
+			batch := rest[:min(w.batch, len(rest))]
+			if rest = rest[len(batch):]; !yield(batch) {
+				return
+			}
+		}
+	}
+}
+
 // inspect returns the states that it could read, or none if v is out of date.
 func (w *worker) inspect(ctx context.Context, v *view, names []string) map[string]watchlock.State {
-	if w.view.Load() != v {
+	if len(names) == 0 || w.view.Load() != v {
 		return nil
 	}
-	read := make([]watchlock.State, len(names))
+	read, began := make([]watchlock.State, len(names)), time.Now()
 	var requests errgroup.Group
 	for i, name := range names {
 		requests.Go(func() (err error) {
@@ -170,6 +200,11 @@ func (w *worker) inspect(ctx context.Context, v *view, names []string) map[strin
 	}
 	if err := withoutEndOf(ctx, requests.Wait()); err != nil {
 		w.report(ctx, "shards: cannot inspect a shard", err)
+	}
+	if time.Since(began) < promptAnswer {
+		w.batch = min(2*w.batch, maxBatch)
+	} else {
+		w.batch = max(w.batch/2, minBatch)
 	}
 	if w.view.Load() != v {
 		return nil

@@ -40,6 +40,7 @@ type worker struct {
 	claims map[string]*claim
 	order  []string // the names in an order of this worker's own, so that searches seldom collide
 	next   int      // where in order the search goes on
+	batch  int      // how many shards to inspect at once
 	lost   []string // the shards that were lost since the last search
 }
 
