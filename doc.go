@@ -5,7 +5,8 @@
 // Make one [Manager] for a go-redis client with [New], and take locks from it:
 // a [Mutex], an [RWMutex] or a [Semaphore]. Each hold is a [Lease], whose context
 // ends when the lock can no longer be relied on. Run the work under that
-// context; [Mutex.Do] does so for you.
+// context; [Mutex.Do] does so for you. Packages jobs and shards build on these
+// the work that people most often take a lock for.
 //
 // # What is guaranteed
 //
@@ -14,9 +15,9 @@
 // keeps the key until at least sent + TTL, so the holder has the grace in which
 // to stop. No other hold begins sooner, unless this one is released.
 //
-// Waiters are served in order of arrival. A failed Lock holds nothing, Unlock
-// lets go even when its context has ended, and both report the truth after a
-// lost reply.
+// Waiters are served in order of arrival, and dead ones delay the rest by three
+// seconds at most. A failed Lock holds nothing, and Unlock lets go even when its
+// context has ended.
 //
 // # What is assumed
 //
@@ -26,12 +27,13 @@
 // # What is not guaranteed
 //
 // A paused process may act after its lease has ended, and a write that it sent
-// may arrive later still. Use [WithFencing] to let the store refuse that write.
+// may arrive later still. Use [WithFencing] to let the store refuse that write,
+// or [Lease.Tx] if the store is Redis.
 //
 // Redis can forget a lock in a failover, an eviction or a restart without
 // persistence. The holder then learns of it only at its next renewal, when
 // another may have entered. [WithReplicas] and [NewQuorum] narrow that gap.
 //
-// Locks are not reentrant. Nested code can ask [FromContext] whether it already
+// Locks are not reentrant. Nested code can ask [Holding] whether it already
 // runs under a lock.
 package watchlock
