@@ -270,6 +270,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 
 // request runs acquire.lua on h's key until there is an answer.
 func (a *attempt) request(h *hold, request claim.Acquire) (claim.Reply, error) {
+	request.Inline = true
 	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
 		h.claim.Acquire(request, done)
 		request.Fresh = false // the next may find what this one got

@@ -29,9 +29,10 @@ type call struct {
 	ctx  context.Context
 	wait bool // for a holder, and so through an outage of up to one TTL
 
-	notAfter time.Time // if set, no reply is awaited past it
-	partial  *Lease    // set while the loss of its earlier keys should end the wait
-	waiter   *waiter   // set while in a queue
+	outlivesClose bool
+	notAfter      time.Time // if set, no reply is awaited past it
+	partial       *Lease    // set while the loss of its earlier keys should end the wait
+	waiter        *waiter   // set while in a queue
 
 	lastErr    error         // of the outage under way, if any
 	askedAt    time.Time     // the start of the request that awaits an answer, if any
@@ -43,7 +44,7 @@ type call struct {
 
 func (c *call) stop() {
 	if c.timer != nil {
-		c.lock.manager.timers.put(c.timer)
+		c.timer.Stop()
 	}
 }
 
@@ -117,13 +118,30 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 // the attempt rolls back: it releases its token, which passes the lock on.
 func (c *call) await(in *inbox, limit time.Duration) (claim.Reply, error) {
 	m := c.lock.manager
+	if in != nil && c.waiter == nil && c.partial == nil && limit > pulseEvery {
+		// Most replies come at once, and are not worth setting a timer for.
+		if len(in.replies) > 0 {
+			return in.took(<-in.replies), nil
+		}
+		began := time.Now()
+		select {
+		case reply := <-in.replies:
+			return in.took(reply), nil
+		case <-c.ctx.Done():
+		case <-m.pulse.next(m.life):
+		}
+		limit -= time.Since(began)
+	}
 	if c.timer == nil {
-		c.timer = m.timers.get(limit)
+		c.timer = time.NewTimer(limit)
 	} else {
 		c.timer.Reset(limit)
 	}
 	var replies <-chan claim.Reply
-	var wake, lost <-chan struct{}
+	var wake, lost, closed <-chan struct{}
+	if !c.outlivesClose {
+		closed = m.life.Done()
+	}
 	if in != nil {
 		replies = in.replies
 	}
@@ -137,11 +155,10 @@ func (c *call) await(in *inbox, limit time.Duration) (claim.Reply, error) {
 		timedOut := false
 		select {
 		case reply := <-replies:
-			m.inboxes.put(in)
-			return reply, nil
+			return in.took(reply), nil
 		case <-c.ctx.Done():
 			return claim.Reply{}, c.contextError()
-		case <-m.life.Done():
+		case <-closed:
 			return claim.Reply{}, ErrClosed
 		case <-lost:
 			return claim.Reply{}, c.partial.endedBy()

@@ -20,6 +20,7 @@ type Lease struct {
 	token  string
 	fence  int64
 	holds  []hold          // one for each key
+	one    [1]hold         // backs holds, when there is one key
 	parent context.Context // the acquiring one
 
 	// mu guards the fields below, and those of the holds. It is never held across I/O.
@@ -95,7 +96,10 @@ func Progress(ctx context.Context) {
 }
 
 func newLease(ctx context.Context, l *lock, token string) *Lease {
-	lease := &Lease{lock: l, token: token, parent: ctx, holds: make([]hold, len(l.keys))}
+	lease := &Lease{lock: l, token: token, parent: ctx}
+	if lease.holds = lease.one[:]; len(l.keys) > 1 {
+		lease.holds = make([]hold, len(l.keys))
+	}
 	for i, keys := range l.keys {
 		h := &lease.holds[i]
 		h.lease = lease

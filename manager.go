@@ -34,7 +34,7 @@ type Manager struct {
 	holders  holders
 	health   health
 	events   eventQueue
-	timers   timerPool
+	pulse    pulse
 	inboxes  inboxPool
 }
 

@@ -19,36 +19,33 @@ func dropKeys(lease *Lease) error {
 	l, m := lease.lock, lease.lock.manager
 	m.tasks.Add()
 	defer m.tasks.Done()
-	in := m.inboxes.get(len(lease.holds))
+	began, in := time.Now(), m.inboxes.get(len(lease.holds))
 	for i := range lease.holds {
-		lease.holds[i].claim.Drop(lease.keepUntil, claim.Counting{TieWait: l.longTieWait()}, in.deliver)
+		lease.holds[i].claim.Drop(lease.keepUntil, claim.Counting{TieWait: l.longTieWait()}, len(lease.holds) == 1, in.deliver)
 	}
 
-	timer := m.timers.get(l.callTimeout())
-	defer m.timers.put(timer)
+	c := call{lock: l, ctx: context.Background(), outlivesClose: true, notAfter: began.Add(l.callTimeout())}
+	defer c.stop()
 	var err error
 	for range lease.holds {
-		select {
-		case reply := <-in.replies:
-			switch {
-			case reply.Revoked:
-				err = errRevoked
-			// Past the deadline the key may have expired while the release was held
-			// up. That says nothing against the hold, which lasted until the call.
-			case reply.Outcome == vote.Lost && time.Now().Before(lease.Deadline()):
-				err = errTaken
-			case reply.Outcome == vote.Failed && err == nil:
-				err = releaseError(reply)
-			}
-		case <-timer.C:
+		reply, _ := c.await(in, c.replyLimit()) // only the limit can end the wait
+		switch {
+		case reply.Outcome == vote.Pending:
 			var last error
 			for i := 0; last == nil && i < len(lease.holds); i++ {
 				last = lease.holds[i].claim.ReleaseFailure()
 			}
 			return errors.Join(err, outageError{withLastFailure(fmt.Errorf("releasing: %w", batch.ErrNoAnswer), last)})
+		case reply.Revoked:
+			err = errRevoked
+		// Past the deadline the key may have expired while the release was held
+		// up. That says nothing against the hold, which lasted until the call.
+		case reply.Outcome == vote.Lost && time.Now().Before(lease.Deadline()):
+			err = errTaken
+		case reply.Outcome == vote.Failed && err == nil:
+			err = releaseError(reply)
 		}
 	}
-	m.inboxes.put(in)
 	return err
 }
 

@@ -1,18 +1,30 @@
 package batch
 
 import (
+	"runtime"
 	"sync"
 	"time"
 )
 
 const (
-	// Two batches at a time let the client prepare one while the server runs
-	// the other. More would only make them smaller.
+	// With the server nearby, two batches at a time let the client prepare one
+	// while the server runs the other. More would only make them smaller.
 	eagerBatches = 2
+	// With the server far away, a request should not wait for the batch before it.
+	// This leaves two connections of go-redis's pipeline pool to renewals.
+	distantBatches = 8
 	// When no batch has left for stallAfter, those in flight may be stuck, and
-	// another leaves. Two lanes at maxBatches fill go-redis's pipeline pool.
+	// another leaves, up to maxBatches.
 	stallAfter = 5 * time.Millisecond
 	maxBatches = 5
+
+	// A server is distant if its batches take longer than this, and this for each request.
+	distantTrip     = 500 * time.Microsecond
+	nearRequestTime = 10 * time.Microsecond
+	// A batch for a distant server gathers until no request has come for gatherFor.
+	// Timers are far too coarse for that, so it yields instead, at most mostYields times.
+	gatherFor  = 40 * time.Microsecond
+	mostYields = 200
 
 	maxBatchSize = 512
 	workerIdle   = time.Second
@@ -24,13 +36,15 @@ type lane struct {
 	send  func([]*Request)
 	wake  chan struct{} // hands a turn to an idle worker
 
-	mu       sync.Mutex
-	pending  []*Request
-	working  int // workers with a turn
-	starting int // those of them that have yet to take a batch
-	inFlight int // requests in the workers' batches
-	taken    int // batches ever taken, to notice a stall
-	watching bool
+	mu        sync.Mutex
+	pending   []*Request
+	working   int // workers with a turn
+	starting  int // those of them that have yet to take a batch
+	inFlight  int // requests in the workers' batches
+	taken     int // batches ever taken, to notice a stall
+	watching  bool
+	slowTrips int  // how many batches in a row have been as slow as a distant server's
+	crowded   bool // the last batch was not alone, or was not of one request
 }
 
 func newLane(owner *Sender, send func([]*Request)) *lane {
@@ -43,6 +57,36 @@ func (l *lane) add(r *Request) {
 	l.pending = append(l.pending, r)
 	l.dispatch()
 }
+
+// borrowTurn lets the caller send one request itself, if the lane is idle.
+func (l *lane) borrowTurn() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.working > 0 || len(l.pending) > 0 {
+		return false
+	}
+	l.working, l.inFlight = 1, 1
+	return true
+}
+
+func (l *lane) returnTurn() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.working--
+	l.inFlight--
+	l.dispatch()
+}
+
+func (l *lane) noteTrip(took time.Duration, requests int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.slowTrips++; took < distantTrip+time.Duration(max(requests, l.inFlight))*nearRequestTime {
+		l.slowTrips = 0
+	}
+}
+
+// distant needs l.mu.
+func (l *lane) distant() bool { return l.slowTrips >= 4 }
 
 // drain takes back the requests that have not left.
 func (l *lane) drain() []*Request {
@@ -70,7 +114,12 @@ func (l *lane) dispatch() {
 // worthSending reports whether the pending requests should leave now. A small
 // batch costs nearly as much as a large one, so it does not follow a large one.
 // It needs l.mu.
-func (l *lane) worthSending() bool { return l.working < eagerBatches && len(l.pending) >= l.inFlight }
+func (l *lane) worthSending() bool {
+	if l.distant() {
+		return l.working < distantBatches
+	}
+	return l.working < eagerBatches && len(l.pending) >= l.inFlight
+}
 
 func (l *lane) checkStall(takenBefore int) {
 	defer l.owner.tasks.Done()
@@ -117,9 +166,26 @@ func (l *lane) work() {
 func (l *lane) begin() []*Request {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.gather()
 	l.starting--
 	l.working--
 	return l.take()
+}
+
+// gather lets the callers that one batch has just answered join the next together.
+// Otherwise the first few would take every connection, and the rest would wait a
+// round trip. It needs l.mu, and gives it up while it yields.
+func (l *lane) gather() {
+	lastCame := time.Now()
+	for yields := 0; l.distant() && l.crowded && yields < mostYields && time.Since(lastCame) < gatherFor; yields++ {
+		before := len(l.pending)
+		l.mu.Unlock()
+		runtime.Gosched()
+		l.mu.Lock()
+		if len(l.pending) > before {
+			lastCame = time.Now()
+		}
+	}
 }
 
 // next follows a batch of the given size with another, or ends the turn with nil.
@@ -127,6 +193,14 @@ func (l *lane) next(finished int) []*Request {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.inFlight -= finished
+	if l.distant() && l.starting == 0 {
+		l.starting++
+		l.gather()
+		l.starting--
+	} else if l.distant() { // another worker is gathering
+		l.working--
+		return nil
+	}
 	l.working--
 	if len(l.pending) < maxBatchSize && !l.worthSending() {
 		l.dispatch()
@@ -145,6 +219,7 @@ func (l *lane) take() []*Request {
 	if l.pending = l.pending[n:]; len(l.pending) == 0 {
 		l.pending = nil // or the array would keep sent requests alive
 	}
+	l.crowded = n > 1 || l.inFlight > 0
 	l.working++
 	l.inFlight += n
 	l.taken++

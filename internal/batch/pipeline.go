@@ -47,7 +47,15 @@ func (rt *route) run(client redis.UniversalClient, batch []*Request, failed func
 	resendsLeft := -1 // until the first READONLY
 	for len(batch) > 0 {
 		groups, sent := rt.sender.group(batch), time.Now()
-		acks, waitErr := rt.roundTrip(client, batch, groups)
+		shortest, longest := timeouts(batch)
+		ctx, cancel := context.WithTimeout(context.Background(), max(longest, connectTimeout))
+		acks, waitErr := rt.roundTrip(ctx, rt.bounded(client, longest), groups, shortest/2)
+		cancel()
+		for _, g := range groups {
+			if errors.Is(g.cmd.Err(), redis.ErrClosed) && rt.sender.cluster != nil && rt.sender.cluster.dropped(client) {
+				g.cmd.SetErr(errNodeDropped)
+			}
+		}
 		resend := resendsLeft != 0 && slices.ContainsFunc(groups, group.readOnly)
 		if resend && resendsLeft < 0 {
 			resendsLeft = idleConnections(client)
@@ -76,7 +84,7 @@ func (g group) readOnly() bool { return g.cmd.Err() != nil && replied(g.cmd.Err(
 func (s *Sender) group(batch []*Request) []group {
 	var groups []group
 	merge := s.probe.allowsMerging(batch)
-	for _, r := range batch {
+	for n, r := range batch {
 		open := groups[max(0, len(groups)-maxOpenGroups):]
 		i := slices.IndexFunc(open, func(g group) bool {
 			first := g.requests[0]
@@ -84,9 +92,9 @@ func (s *Sender) group(batch []*Request) []group {
 				len(first.keys()) == len(r.keys()) && first.equal(r.Call)
 		})
 		if i < 0 {
-			groups = append(groups, group{requests: []*Request{r}})
+			groups = append(groups, group{requests: batch[n : n+1 : n+1]})
 		} else {
-			open[i].requests = append(open[i].requests, r)
+			open[i].requests = append(slices.Grow(open[i].requests, min(len(batch)-n, maxMerged-len(open[i].requests))), r)
 		}
 	}
 	return groups
@@ -104,12 +112,8 @@ func timeouts(batch []*Request) (shortest, longest time.Duration) {
 
 // roundTrip always uses a pipeline, because go-redis keeps a pool for those
 // that the application's blocking commands do not fill.
-func (rt *route) roundTrip(client redis.UniversalClient, batch []*Request, groups []group) (acks int, waitErr error) {
-	shortest, longest := timeouts(batch)
-	ctx, cancel := context.WithTimeout(context.Background(), max(longest, connectTimeout))
-	defer cancel()
-
-	pipe := Bounded(client, longest).Pipeline()
+func (rt *route) roundTrip(ctx context.Context, client redis.UniversalClient, groups []group, waitFor time.Duration) (acks int, waitErr error) {
+	pipe := client.Pipeline()
 	for i, g := range groups {
 		if g.requests[0].asking {
 			pipe.Do(ctx, "asking")
@@ -118,14 +122,11 @@ func (rt *route) roundTrip(client redis.UniversalClient, batch []*Request, group
 	}
 	var wait *redis.Cmd
 	if rt.replicas > 0 {
-		wait = pipe.Do(ctx, "wait", rt.replicas, (shortest / 2).Milliseconds())
+		wait = pipe.Do(ctx, "wait", rt.replicas, waitFor.Milliseconds())
 	}
 
 	_, err := pipe.Exec(ctx)
 	for _, g := range groups {
-		if errors.Is(g.cmd.Err(), redis.ErrClosed) && rt.sender.cluster != nil && rt.sender.cluster.dropped(client) {
-			g.cmd.SetErr(errNodeDropped)
-		}
 		if g.cmd.Val() == nil && g.cmd.Err() == nil { // a hook of the caller's ended the pipeline
 			g.cmd.SetErr(errors.Join(ErrNoAnswer, err))
 		}

@@ -63,12 +63,15 @@ type Request struct {
 	mayHaveRun bool // part of that call may have taken effect
 	partial    bool // only its first key is sent
 	redirects  int  // how often cluster nodes have passed it on
+	handedOn   bool // to a lane, by a caller that had claimed it
 	asking     bool // to a node that is importing its slot
 }
 
 // claim reports whether the caller may send the request. It races with Withdraw,
-// and whichever comes first wins. A redirected request has been claimed already.
-func (r *Request) claim() bool { return r.redirects > 0 || r.claimed.CompareAndSwap(false, true) }
+// and whichever comes first wins. One that was passed on has been claimed already.
+func (r *Request) claim() bool {
+	return r.redirects > 0 || r.handedOn || r.claimed.CompareAndSwap(false, true)
+}
 
 func (r *Request) keys() []string {
 	if r.partial {

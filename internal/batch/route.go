@@ -25,9 +25,20 @@ type route struct {
 	// wrapper, which gives no access to its pool or options.
 	node atomic.Pointer[redis.Client]
 
-	lastTrip  atomic.Int64 // the time that the last successful batch took
-	usualTrip atomic.Int64 // the shorter of the last two, so that one slow batch does not count
-	sweeping  atomic.Bool
+	lastTrip   atomic.Int64 // the time that the last successful batch took
+	usualTrip  atomic.Int64 // the shorter of the last two, so that one slow batch does not count
+	quickTrips atomic.Int64 // how far lone requests have earned inline sending
+	sweeping   atomic.Bool
+
+	view, inlineView view
+}
+
+// bounded is Bounded, without a new clone of the route's own client each time.
+func (rt *route) bounded(client redis.UniversalClient, timeout time.Duration) redis.UniversalClient {
+	if node := rt.node.Load(); node != nil && client == redis.UniversalClient(node) {
+		return rt.view.of(node, timeout)
+	}
+	return Bounded(client, timeout)
 }
 
 // send runs the requests of batch that have not been withdrawn.
@@ -45,7 +56,12 @@ func (rt *route) send(batch []*Request) {
 		rt.sendHedged(node, batch, overdue)
 		return
 	}
-	rt.noteTrip(rt.sendPooled(node, batch, overdue, func() {}))
+	took, succeeded := rt.sendPooled(node, batch, overdue, func() {})
+	rt.noteTrip(took, succeeded)
+	if succeeded && rt.replicas == 0 { // the time of a WAIT says nothing of the network
+		rt.countQuickTrips(took, len(batch))
+		rt.lane.noteTrip(took, len(batch))
+	}
 }
 
 func (rt *route) noteTrip(took time.Duration, succeeded bool) {

@@ -22,6 +22,7 @@ type Sender struct {
 	tasks   *tasks.Group
 	closing <-chan struct{}
 	probe   probe
+	usual   *route // for most requests, unless client is a Cluster
 
 	redialing atomic.Bool // see redialSentinel
 
@@ -48,6 +49,7 @@ func NewSender(client redis.UniversalClient, group *tasks.Group, closing <-chan 
 		s.router = newLane(s, s.routeToNodes)
 	case *redis.Client:
 		s.probe.client, s.probe.tasks = c, group
+		s.usual = s.routeTo(c, &Request{Call: new(Call)})
 	}
 	return s, nil
 }
@@ -66,12 +68,26 @@ func (s *Sender) CheckReplicas() error {
 
 // Send queues r. It never blocks.
 func (s *Sender) Send(r *Request) {
-	if s.router != nil {
+	if rt := s.knownRoute(r); rt != nil {
+		rt.lane.add(r)
+	} else {
 		s.router.add(r)
-		return
 	}
-	node, _ := s.client.(*redis.Client)
-	s.routeTo(node, r).lane.add(r)
+}
+
+// knownRoute returns nil if it would take I/O to find r's cluster node.
+func (s *Sender) knownRoute(r *Request) *route {
+	if s.cluster == nil {
+		if s.usual != nil && !r.Urgent && r.Replicas == 0 {
+			return s.usual
+		}
+		node, _ := s.client.(*redis.Client)
+		return s.routeTo(node, r)
+	}
+	if node := s.cluster.cachedPrimary(r.Keys[0]); node != nil {
+		return s.routeTo(node, r)
+	}
+	return nil
 }
 
 func (s *Sender) routeTo(node *redis.Client, r *Request) *route {
@@ -84,7 +100,7 @@ func (s *Sender) routeTo(node *redis.Client, r *Request) *route {
 	rt := s.routes[to]
 	if rt == nil {
 		rt = &route{routeKey: to, sender: s}
-		rt.lane = newLane(s, rt.send)
+		rt.lane, rt.inlineView.strict = newLane(s, rt.send), true
 		s.routes[to] = rt
 	}
 	rt.node.Store(node)

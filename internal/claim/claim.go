@@ -77,6 +77,18 @@ type Acquire struct {
 	Fresh bool // it is an error for the token to hold the key already
 	// Marking is set when the token is a marker. It needs the queue only to tell watchers.
 	Marking bool
+	// Inline is set when the caller has nothing to do but wait for the reply. It may
+	// then be held up for a few milliseconds, and have done called before Acquire returns.
+	Inline bool
+}
+
+// An acquireRequest is an Acquire, or a regain, on its way to one server.
+type acquireRequest struct {
+	batch.Request
+	claim  *Claim
+	server int
+	fresh  bool
+	ballot ballot // zero for a regain
 }
 
 // Acquire asks for the key. It is safe to repeat, as the script knows its own token.
@@ -85,49 +97,58 @@ func (c *Claim) Acquire(request Acquire, done func(Reply)) {
 	if b.count != nil {
 		b.oneRival, b.splitFails = request.Explain, request.From != ""
 	}
-	call, fresh := c.terms.acquireCall(request.Acquire), request.Fresh
+	call := c.terms.acquireCall(request.Acquire)
 	if request.Marking {
 		call.FirstKeyOK = true
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.waited = c.waited || request.Wait != nil
 	for i := range c.on {
-		c.sendAcquire(i, call, func(reply Reply) Reply {
-			if fresh && reply.Again && !reply.MayHaveRun {
-				// The hold is someone else's, so it must not be rolled back.
-				return failedReply(ErrTokenRepeated, false)
-			}
-			c.noteVote(i, reply)
-			return reply
-		}, b.add)
+		c.mu.Lock()
+		c.waited = c.waited || request.Wait != nil
+		r := c.newAcquire(i, call)
+		c.mu.Unlock()
+		r.fresh, r.ballot = request.Fresh, b
+		c.servers.send(i, &r.Request, request.Inline)
 	}
 }
 
-// sendAcquire needs c.mu. When the reply comes, judge runs under c.mu, and then done without it.
-func (c *Claim) sendAcquire(server int, call *batch.Call, judge func(Reply) Reply, done func(Reply)) {
+// newAcquire counts a request as in flight, in place of one that has not left. It needs c.mu.
+func (c *Claim) newAcquire(server int, call *batch.Call) *acquireRequest {
+	r := &acquireRequest{Request: batch.Request{Call: call, Keys: c.keys, Token: c.token}, claim: c, server: server}
+	r.Done = r.receive
 	s := &c.on[server]
 	s.withdrawAcquire()
-	request := &batch.Request{Call: call, Keys: c.keys, Token: c.token}
-	request.Done = func(result batch.Result) {
-		c.mu.Lock()
-		before := s.standing
-		reply := judge(readReply(call, result, protocol.ParseAcquire))
-		changed, wake := s.standing != before, s.noteAcquire(request, reply, result.Unanswered)
-		c.mu.Unlock()
-		if wake != nil {
-			wake()
-		}
-		done(reply)
-		c.renewSoonIf(changed)
-	}
-	s.acquire = request
+	s.acquire = &r.Request
 	s.acquiresInFlight++
-	c.servers.Senders[server].Send(request)
+	return r
+}
+
+func (r *acquireRequest) receive(result batch.Result) {
+	reply := readReply(r.Call, result, protocol.ParseAcquire)
+	if r.fresh && reply.Again && !reply.MayHaveRun {
+		reply = failedReply(ErrTokenRepeated, false) // the hold is someone else's, so it must not be rolled back
+	}
+	c, s, regain := r.claim, &r.claim.on[r.server], r.ballot.decide == nil
+	c.mu.Lock()
+	before := s.standing
+	if regain {
+		c.noteRegain(s, &reply)
+	} else {
+		c.noteVote(s, &reply)
+	}
+	changed, wake := s.standing != before, s.noteAcquire(&r.Request, &reply, result.Unanswered)
+	c.mu.Unlock()
+
+	if wake != nil {
+		wake()
+	}
+	if !regain {
+		r.ballot.add(reply)
+	}
+	c.renewSoonIf(changed)
 }
 
 // noteAcquire returns what to call if a clean-up was waiting for this acquire to end.
-func (s *serverState) noteAcquire(request *batch.Request, reply Reply, unanswered bool) (wake func()) {
+func (s *serverState) noteAcquire(request *batch.Request, reply *Reply, unanswered bool) (wake func()) {
 	if s.acquire == request {
 		s.acquire = nil
 	}
@@ -148,8 +169,8 @@ func (s *serverState) withdrawAcquire() {
 }
 
 // noteVote records a server's part in winning the key. It needs c.mu.
-func (c *Claim) noteVote(server int, reply Reply) {
-	switch s := &c.on[server]; {
+func (c *Claim) noteVote(s *serverState, reply *Reply) {
+	switch {
 	case len(c.on) == 1 || c.renewals > 0: // once the hold is being renewed, only Regain adds a vote
 	case reply.Outcome == vote.Lost:
 		s.standing = missing
@@ -262,7 +283,7 @@ func (c *Claim) Regain(ttl time.Duration) time.Duration {
 		case s.standing == missing:
 			pause = min(max(2*c.regainPause, firstRegainPause), protocol.Never)
 			if c.renewals > 0 && s.acquiresInFlight == 0 {
-				c.sendRegain(i, ttl)
+				c.servers.Senders[i].Send(&c.newAcquire(i, c.terms.acquireCall(protocol.Acquire{TTL: ttl, Explain: true})).Request)
 			}
 		}
 	}
@@ -272,17 +293,13 @@ func (c *Claim) Regain(ttl time.Duration) time.Duration {
 	return pause
 }
 
-// sendRegain needs c.mu.
-func (c *Claim) sendRegain(server int, ttl time.Duration) {
-	s := &c.on[server]
-	c.sendAcquire(server, c.terms.acquireCall(protocol.Acquire{TTL: ttl, Explain: true}), func(reply Reply) Reply {
-		if reply.Outcome == vote.Won {
-			s.standing, s.regainedAt = regained, c.renewals
-		} else if reply.Holder == protocol.Revoked.Mark(c.token) {
-			s.standing = revoked
-		}
-		return reply
-	}, func(Reply) {})
+// noteRegain needs c.mu.
+func (c *Claim) noteRegain(s *serverState, reply *Reply) {
+	if reply.Outcome == vote.Won {
+		s.standing, s.regainedAt = regained, c.renewals
+	} else if reply.Holder == protocol.Revoked.Mark(c.token) {
+		s.standing = revoked
+	}
 }
 
 // restoreVotes follows the renewal with the given number, which was won.
@@ -328,10 +345,11 @@ func (c *Claim) Settled() bool {
 
 // Drop releases the key on every server, and keeps it cooling if keepUntil is
 // still to come. It goes on in the background until the token is surely gone.
-func (c *Claim) Drop(keepUntil time.Time, counting Counting, done func(Reply)) {
+// inline is as in [Acquire].
+func (c *Claim) Drop(keepUntil time.Time, counting Counting, inline bool, done func(Reply)) {
 	b := newBallot(c.servers.Rule, counting, done)
 	for i := range c.on {
-		c.cleanUp(cleanup{server: i, keepUntil: keepUntil, ballot: b})
+		c.cleanUp(cleanup{server: i, keepUntil: keepUntil, inline: inline, ballot: b})
 	}
 }
 

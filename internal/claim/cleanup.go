@@ -28,6 +28,7 @@ type cleanup struct {
 	keepUntil time.Time // the end of the minimum hold, if any
 	restore   string    // the marker to put in the token's place, if any
 	evict     bool      // the holder is somebody else, and is told
+	inline    bool      // the first release may use the caller's goroutine
 	ballot    ballot    // takes the first conclusive reply; zero once it has it
 
 	began      time.Time
@@ -58,7 +59,9 @@ func (c *cleanup) send() {
 	case !c.keepUntil.IsZero():
 		request.Call = terms.releaseCall(protocol.Release{Keep: time.Until(c.keepUntil)})
 	}
-	claim.servers.Senders[c.server].Send(request)
+	inline := c.inline
+	c.inline = false
+	claim.servers.send(c.server, request, inline)
 }
 
 func (c *cleanup) receive(result batch.Result) {

@@ -58,7 +58,7 @@ func TestDropOfATakenKeyIsLostAndSparesTheRival(t *testing.T) {
 func TestDropLeavesTheKeyCoolingUntilTheGivenTime(t *testing.T) {
 	onServers(t, func(s *scene) {
 		c := s.held()
-		s.await(vote.Won, func(done func(claim.Reply)) { c.Drop(time.Now().Add(5*time.Second), claim.Counting{}, done) })
+		s.await(vote.Won, func(done func(claim.Reply)) { c.Drop(time.Now().Add(5*time.Second), claim.Counting{}, false, done) })
 		time.Sleep(4990 * time.Millisecond)
 		s.requireStored(protocol.Cooling.Mark("A"))
 		time.Sleep(20 * time.Millisecond)
@@ -156,7 +156,7 @@ func TestWaitIsBriefForASilentMinorityAndBoundedForAMajority(t *testing.T) {
 			for _, proxy := range s.proxies[:silent] {
 				proxy.Blackhole(true)
 			}
-			c.Drop(time.Time{}, claim.Counting{}, ignore)
+			c.Drop(time.Time{}, claim.Counting{}, false, ignore)
 			s.close()
 			began := time.Now()
 			done := s.servers.Wait(time.Second)

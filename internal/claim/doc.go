@@ -5,6 +5,7 @@
 // up to. It remembers what each server may know of the token, so that dropping it
 // leaves nothing behind, even when an acquire lands after the release.
 //
-// Nothing here blocks, except [Servers.Wait]. Callbacks run on the goroutines
+// Nothing here blocks, except [Servers.Wait] and a request that is sent inline.
+// Callbacks run on the goroutines
 // that read replies, with no mutex held, and must not block either.
 package claim

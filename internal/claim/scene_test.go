@@ -131,7 +131,7 @@ func (s *scene) acquire(c *claim.Claim, request claim.Acquire, want vote.Outcome
 
 func (s *scene) drop(c *claim.Claim, want vote.Outcome) timedReply {
 	s.Helper()
-	return s.await(want, func(done func(claim.Reply)) { c.Drop(time.Time{}, claim.Counting{}, done) })
+	return s.await(want, func(done func(claim.Reply)) { c.Drop(time.Time{}, claim.Counting{}, false, done) })
 }
 
 // held returns a claim that has won the key with the token "A".

@@ -36,6 +36,15 @@ func NewServers(closing context.Context, clients []redis.UniversalClient) (*Serv
 	return s, nil
 }
 
+// send never uses the caller's goroutine on a quorum, whose servers are asked side by side.
+func (s *Servers) send(server int, request *batch.Request, inline bool) {
+	if inline && len(s.Senders) == 1 {
+		s.Senders[server].SendInline(request)
+	} else {
+		s.Senders[server].Send(request)
+	}
+}
+
 // Tasks returns the group in which to count work that waits on one server.
 func (s *Servers) Tasks(server int) *tasks.Group { return &s.tasks[server] }
 

@@ -3,30 +3,32 @@ package tasks
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 // A Group is like a sync.WaitGroup, but its wait is bounded, and work may be
 // added during the wait and after it, as an Unlock after Close does.
 type Group struct {
-	mu      sync.Mutex
-	running int
-	idle    chan struct{} // made by Wait, closed when running falls to zero
+	running atomic.Int64
+
+	mu   sync.Mutex
+	idle chan struct{} // made by Wait, closed when running falls to zero
 }
 
 // Add counts one task until the matching Done.
-func (g *Group) Add() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.running++
-}
+func (g *Group) Add() { g.running.Add(1) }
 
 // Done ends a task that Add counted.
 func (g *Group) Done() {
+	if g.running.Add(-1) > 0 {
+		return
+	}
+	// Wait looks at the count under the mutex, so it has either seen the zero or made
+	// idle. The count is read again, since it may be waiting for a task added just now.
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.running--
-	if g.running == 0 && g.idle != nil {
+	if g.idle != nil && g.running.Load() == 0 {
 		close(g.idle)
 		g.idle = nil
 	}
@@ -44,7 +46,7 @@ func (g *Group) Go(task func()) {
 // Wait reports whether every task ended within the limit.
 func (g *Group) Wait(limit time.Duration) bool {
 	g.mu.Lock()
-	if g.running == 0 {
+	if g.running.Load() == 0 {
 		g.mu.Unlock()
 		return true
 	}
