@@ -102,10 +102,11 @@ func (a *attempt) checkNesting() error {
 			continue
 		}
 		bothShared := !l.share.Exclusive() && !outer.lock.share.Exclusive()
-		a.nested = a.nested || bothShared
-		if outer.lock.manager != l.manager {
-			continue // it may have other servers, or be playing a rival
+		if outer.lock.manager != l.manager { // it may have other servers, or be playing a rival
+			a.nested = a.nested || bothShared && l.share.Size == 0 // which does a reader no harm
+			continue
 		}
+		a.nested = true
 		if !bothShared {
 			return fmt.Errorf("%w: the context comes from a lease on %q", ErrReentrant, l.keys[i].Lock())
 		}
@@ -171,6 +172,7 @@ func (a *attempt) contend() error {
 
 func (a *attempt) takeAll() error {
 	l, lease := a.lock, a.lease
+	evictions := l.manager.holders.unmatched.Load()
 	want, several := protocol.Acquire{TTL: a.keyTTL, Share: l.share}, len(lease.holds) > 1
 	if several {
 		want.TTL = l.ttl // no minimum hold until all the keys are ours
@@ -193,7 +195,14 @@ func (a *attempt) takeAll() error {
 			return err
 		}
 	}
-	return lease.begin(a.began, a.minHold)
+	if err := lease.begin(a.began, a.minHold); err != nil {
+		return err
+	}
+	// Until now no eviction could find the lease, so one that found none may have been its.
+	if l.manager.holders.unmatched.Load() != evictions {
+		recheck(lease)
+	}
+	return nil
 }
 
 func (a *attempt) takeOne(h *hold, want protocol.Acquire) error {
@@ -330,4 +339,6 @@ func (a *attempt) rollBack() (undone bool) {
 
 // busy reports whether a try failed only because of other holders: it was refused,
 // or lost one key while it waited for another.
-func busy(failure error) bool { return errors.Is(failure, ErrLocked) || errors.Is(failure, ErrLost) }
+func busy(failure error) bool {
+	return errors.Is(failure, ErrLocked) && !errors.Is(failure, ErrReentrant) || errors.Is(failure, ErrLost)
+}

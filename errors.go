@@ -46,6 +46,14 @@ type outageError struct{ error }
 func (e outageError) Unwrap() error      { return e.error }
 func (outageError) Is(target error) bool { return target == ErrUnavailable }
 
+// asOutage makes the error of a request match ErrUnavailable, unless it will not pass.
+func asOutage(err error) error {
+	if claim.FailureOf(err) == claim.Permanent {
+		return err
+	}
+	return outageError{err}
+}
+
 // A keyError names the lock that an error is about. It formats only on demand,
 // because every Unlock makes one as the cause that ends its lease.
 type keyError struct {

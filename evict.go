@@ -17,8 +17,9 @@ var errNoSuchHolder = fmt.Errorf("%w by that token", ErrNotHeld)
 // An eviction is an operator's call against somebody else's hold.
 type eviction struct {
 	call
-	keys  protocol.Keys
-	token string
+	keys    protocol.Keys
+	token   string
+	divided bool // the check found no majority for or against the token
 }
 
 // evict runs act if token holds key. The check comes first for two reasons. A
@@ -50,6 +51,7 @@ func (e *eviction) check() error {
 		holder.Check(claim.Counting{TieWait: e.lock.longTieWait()}, done)
 	})
 	e.mayHaveRun = false // a check has no effect to be in doubt about
+	e.divided = reply.Outcome == vote.Split
 	if reply.Outcome == vote.Lost {
 		return errNoSuchHolder
 	}
@@ -73,7 +75,7 @@ func (e *eviction) release() error {
 	case reply.Outcome == vote.Pending:
 		err = outageError{batch.ErrNoAnswer}
 	case reply.Outcome == vote.Failed:
-		return releaseError(reply)
+		return fmt.Errorf("releasing: %w", asOutage(reply.Err))
 	case reply.Outcome == vote.Lost && !e.lock.manager.quorum:
 		return errNoSuchHolder
 	default: // on a quorum, a holder that heard of the marker may have been quicker
@@ -89,7 +91,8 @@ func (e *eviction) revoke() error {
 		return fmt.Errorf("the hold may have been revoked: %w", err)
 	case err != nil:
 		return err
-	case !marked && !e.mayHaveRun:
+	// On a quorum the nearest server's marker can make the holder unlock before the others have one.
+	case !marked && !e.mayHaveRun && !e.lock.manager.quorum, !marked && e.divided:
 		return errNoSuchHolder
 	}
 	return nil // if the marker is gone too, the holder has already unlocked or lapsed

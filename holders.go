@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/watchlock/watchlock/internal/protocol"
@@ -19,7 +20,8 @@ const (
 // holders finds a Manager's held leases when an operator's eviction is announced,
 // and keeps the Manager listening for that while it has any.
 type holders struct {
-	listener *listener
+	listener  *listener
+	unmatched atomic.Int64 // how many evictions found no lease here
 
 	mu        sync.Mutex
 	leases    map[protocol.Hint]*Lease
@@ -68,6 +70,9 @@ func (hs *holders) review() {
 func (hs *holders) recheck(hint protocol.Hint) {
 	hs.mu.Lock()
 	lease := hs.leases[hint]
+	if lease == nil {
+		hs.unmatched.Add(1) // under the mutex, so that a lease that is added next sees it
+	}
 	hs.mu.Unlock()
 	if lease != nil {
 		recheck(lease)

@@ -2,6 +2,7 @@ package watchlock
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -15,9 +16,22 @@ import (
 
 var inspectScript = batch.NewScript(scripts.Inspect)
 
-// inspect asks every server, and returns as soon as a majority agree. If a majority
-// answer without agreeing, it gives the rest tieWait to settle the matter.
-func inspect(ctx context.Context, m *Manager, keys protocol.Keys, watch protocol.Watch, tieWait time.Duration) (State, error) {
+// errUndecided is the result of a hasty look at a quorum whose servers disagree.
+var errUndecided = errors.New("the servers disagree")
+
+// A look is what a watch adds to an inspection.
+type look struct {
+	watch protocol.Watch
+	hasty bool   // if a majority answer without agreeing, wait only briefly for the rest
+	shown *State // if no majority agree, keep to this for as long as some server has it
+}
+
+// inspect asks every server, and returns as soon as a majority agree.
+func inspect(ctx context.Context, m *Manager, keys protocol.Keys, how look) (State, error) {
+	tieWait := m.defaults.longTieWait()
+	if how.hasty {
+		tieWait = firstTieWait
+	}
 	type result struct {
 		snapshot protocol.Snapshot
 		err      error
@@ -27,7 +41,7 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys, watch protocol
 	results := make(chan result, len(m.servers.Senders))
 	for _, server := range m.servers.Senders {
 		m.tasks.Go(func() {
-			snapshot, err := readPages(asking, m.defaults, server, keys, watch)
+			snapshot, err := readPages(asking, m.defaults, server, keys, how.watch)
 			results <- result{snapshot, err}
 		})
 	}
@@ -49,10 +63,17 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys, watch protocol
 		}
 	}
 	switch {
+	case errors.Is(ctx.Err(), context.DeadlineExceeded) && len(seen) < m.servers.Rule.Need:
+		return State{}, outageError{withLastFailure(contextError(ctx), failure)}
 	case ctx.Err() != nil:
 		return State{}, contextError(ctx)
 	case len(seen) < m.servers.Rule.Need:
 		return State{}, fmt.Errorf("inspecting: %w", failure)
+	case how.hasty:
+		return State{}, errUndecided
+	}
+	if i := slices.IndexFunc(seen, func(s State) bool { return how.shown != nil && sameHolders(s, *how.shown) }); i >= 0 {
+		return seen[i], nil
 	}
 	// They disagree, so some are not free.
 	taken := slices.DeleteFunc(seen, func(s State) bool { return s.Kind == KindFree })

@@ -375,7 +375,10 @@ func (l *Lease) endLocked(cause error) {
 	}
 	if wasHeld && errors.Is(cause, ErrLost) {
 		l.emit(EventLost, l.acquired, l.lock.wrap(cause))
-		l.overdue = time.AfterFunc(l.lock.ttl, l.reportOverdue)
+		// A fixed lease that no work runs under may just be a throttle, left to run out.
+		if !l.lock.fixed || l.cancel != nil || l.cancelWork != nil {
+			l.overdue = time.AfterFunc(l.lock.ttl, l.reportOverdue)
+		}
 	}
 }
 
@@ -430,7 +433,7 @@ func (l *Lease) renewalFailed(h *hold, sent time.Time, err error) {
 			l.failing++
 		}
 		h.lastErr = err
-		l.emit(EventRenewalFailed, l.lastSuccess(h), l.lock.wrap(err))
+		l.emit(EventRenewalFailed, l.lastSuccess(h), l.lock.wrap(asOutage(err)))
 	}
 }
 

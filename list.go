@@ -12,7 +12,6 @@ import (
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/watchlock/watchlock/internal/batch"
 	"github.com/watchlock/watchlock/internal/limits"
 	"github.com/watchlock/watchlock/internal/protocol"
 )
@@ -56,7 +55,7 @@ func inspectAll(ctx context.Context, m *Manager, keys []string) ([]State, error)
 	group.SetLimit(scanPage)
 	for i, key := range keys {
 		group.Go(func() (err error) {
-			states[i], err = inspect(ctx, m, protocol.KeysOf(key, false), protocol.Watch{}, m.defaults.longTieWait())
+			states[i], err = inspect(ctx, m, protocol.KeysOf(key, false), look{})
 			// SCAN also returns the keys that an ACL puts out of reach.
 			if redis.IsPermissionError(err) && strings.Contains(err.Error(), "to access") {
 				return nil
@@ -83,11 +82,10 @@ func scan(ctx context.Context, m *Manager, pattern string) iter.Seq2[[]string, e
 					i++
 				}
 			}
-			if err != nil && ctx.Err() == nil && !batch.Permanent(err) {
-				err = outageError{err}
-			}
-			if err != nil {
+			if errors.Is(err, context.Canceled) {
 				failures = append(failures, err)
+			} else if err != nil {
+				failures = append(failures, asOutage(err))
 			}
 			if len(failures) > m.servers.Rule.Spare() {
 				yield(nil, errors.Join(failures...))

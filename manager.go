@@ -159,7 +159,7 @@ func (m *Manager) Inspect(ctx context.Context, key string) (State, error) {
 	if err := l.check(ctx); err != nil {
 		return State{}, l.wrap(err)
 	}
-	state, err := inspect(ctx, m, l.keys[0], protocol.Watch{}, l.longTieWait())
+	state, err := inspect(ctx, m, l.keys[0], look{})
 	return state, l.wrap(err)
 }
 
@@ -187,7 +187,8 @@ func (m *Manager) Watch(ctx context.Context, key string) iter.Seq2[State, error]
 
 // Health fails while some hold was lost more than one TTL ago and has still not
 // been released: its work ignores its context, and may be running beside the next
-// holder. An outage of Redis alone does not fail it. It does no I/O, and is meant
+// holder. An outage of Redis alone does not fail it, nor does a fixed lease whose
+// context was never asked for. It does no I/O, and is meant
 // for a liveness probe.
 func (m *Manager) Health() error { return m.health.check() }
 

@@ -43,16 +43,8 @@ func dropKeys(lease *Lease) error {
 		case reply.Outcome == vote.Lost && time.Now().Before(lease.Deadline()):
 			err = errTaken
 		case reply.Outcome == vote.Failed && err == nil:
-			err = releaseError(reply)
+			err = fmt.Errorf("releasing: %w", asOutage(reply.Err))
 		}
-	}
-	return err
-}
-
-func releaseError(failed claim.Reply) error {
-	err := fmt.Errorf("releasing: %w", failed.Err)
-	if failed.Failure != claim.Permanent {
-		return outageError{err}
 	}
 	return err
 }

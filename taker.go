@@ -1,6 +1,7 @@
 package watchlock
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/watchlock/watchlock/internal/backoff"
@@ -8,6 +9,8 @@ import (
 	"github.com/watchlock/watchlock/internal/protocol"
 	"github.com/watchlock/watchlock/internal/vote"
 )
+
+var errSecondNested = fmt.Errorf("%w: another holder is waiting for more permits too, so the two could deadlock", ErrReentrant)
 
 // A taker is one way of getting a key: by trying once, in the queue, by polling,
 // from a quorum, or with a ticket.
@@ -53,7 +56,10 @@ type queueTaker struct{ releasing }
 func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
 	// The first request does not queue, so it is the same for every lock and
 	// shares a script call with the others. It also leaves nothing to clean up.
-	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want})
+	// A second share jumps the queue, because those in it may be waiting for the first.
+	first := want
+	first.Jump = a.nested
+	reply, err := a.firstRequest(h, claim.Acquire{Acquire: first})
 	if err != nil || reply.Outcome == vote.Won {
 		return reply, err
 	}
@@ -67,7 +73,10 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 // queue keeps a place in the queue until a reply or a message says that the key is ours.
 func (queueTaker) queue(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
 	list := &a.lock.manager.waitlist
-	w := list.join(h.claim.Keys().Lock(), a.lock.settings, a.nested)
+	// A holder that waits for more permits does so at the front. Only one can, since
+	// two might each wait for what the other holds.
+	front := a.nested && want.Share.Size > 0
+	w := list.join(h.claim.Keys().Lock(), a.lock.settings, front)
 	a.waiter = w
 	defer func() {
 		a.waiter = nil
@@ -87,6 +96,9 @@ func (queueTaker) queue(a *attempt, h *hold, want protocol.Acquire) (_ claim.Rep
 			return reply, err
 		}
 		list.queued(w, reply.Reply)
+		if front && reply.Arrival != protocol.FrontArrival {
+			return reply, errSecondNested
+		}
 	}
 }
 

@@ -24,11 +24,11 @@ var errSplit = fmt.Errorf("%w: other tokens keep some of the servers, so that no
 // the least token keeps its servers and asks again, and the others give theirs back.
 type quorumTaker struct {
 	releasing
-	last       claim.Reply // of the latest request
-	took       time.Duration
-	tieWait    time.Duration // grows with each split, in case a slow server would settle it
-	splitSince time.Time     // zero unless the latest request ended in a split
-	pause      backoff.Backoff
+	last            claim.Reply // of the latest request
+	took            time.Duration
+	tieWait         time.Duration // grows with each split, in case a slow server would settle it
+	splitSince      time.Time     // the first of the requests in a row that have ended in a split, if any
+	pause, tiePause backoff.Backoff
 }
 
 func (t *quorumTaker) take(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
@@ -38,18 +38,19 @@ func (t *quorumTaker) take(a *attempt, h *hold, want protocol.Acquire) (_ claim.
 		t.last, err = request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: t.tieWait}})
 		switch {
 		case err != nil || t.last.Outcome == vote.Won:
+			t.splitSince = time.Time{}
 			return t.last, err
 		case t.last.Outcome == vote.Lost:
 			t.tieWait, t.splitSince = 0, time.Time{}
 			return t.last, ErrLocked
 		case t.splitSince.IsZero():
-			t.splitSince = t.last.Sent
+			t.splitSince, t.tiePause = t.last.Sent, backoff.Backoff{Limit: a.lock.longTieWait() / 4}
 		}
 		t.took, t.tieWait = time.Since(t.last.Sent), min(4*t.tieWait, a.lock.longTieWait())
 		if t.patienceLeft(a) <= 0 || slices.Min(t.last.Rivals) < a.lease.token {
 			return t.last, errSplit
 		}
-		if err := a.sleep(briefPause()); err != nil {
+		if err := a.sleep(t.tiePause.Next()); err != nil {
 			return t.last, err
 		}
 	}
@@ -64,12 +65,12 @@ func (t *quorumTaker) patienceLeft(a *attempt) time.Duration {
 func (t *quorumTaker) retry(a *attempt, failure error, _ bool) (time.Duration, error) {
 	if errors.Is(failure, errSplit) && t.patienceLeft(a) > 0 {
 		// Stay away for as long as it takes the winner to ask again.
-		return min(2*t.took+backoff.Random(2*t.took+firstTieWait), t.patienceLeft(a)), nil
+		return min(2*t.took+backoff.Random(2*t.took+firstTieWait)+2*t.tiePause.Next(), t.patienceLeft(a)), nil
 	}
 	if !a.wait || !busy(failure) {
 		return 0, failure
 	}
-	t.splitSince, t.pause.Limit = time.Time{}, a.lock.poll
+	t.pause.Limit = a.lock.poll
 	pause := t.pause.Next()
 	if a.lock.unqueued {
 		pause = a.lock.pollPause()

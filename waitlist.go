@@ -5,7 +5,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/protocol"
 )
 
@@ -72,8 +71,7 @@ type waiter struct {
 	turn       time.Time // if set, when its spaced-out refresh may go
 }
 
-// join adds a waiter for key. One that holds a share of the lock already goes to
-// the front of the queue, because those in it may be waiting for that share.
+// join adds a waiter for key, which asks for the front of the queue if front is set.
 func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
 	wl.listener.join()
 	wl.mu.Lock()
@@ -90,7 +88,7 @@ func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
 	wl.lastID++
 	w := &waiter{settings: s, id: wl.lastID, queue: queue, joined: time.Now(), wake: make(chan struct{}, 1)}
 	if front {
-		w.arrival = 1 + int64(backoff.Random(protocol.FrontArrivals-1))
+		w.arrival = protocol.FrontArrival
 	}
 	wl.waiters[w.id] = w
 	return w

@@ -140,10 +140,16 @@ func (ws *watches) run(ctx context.Context, f *feed) {
 	for retry := (backoff.Backoff{Limit: min(every, limits.DefaultPoll)}); ; {
 		ws.mu.Lock()
 		f.begun++
-		next := reading{number: f.begun}
+		next, last := reading{number: f.begun}, f.latest
 		ws.mu.Unlock()
 		began := time.Now()
-		if next.state, next.err = inspect(ctx, l.manager, l.keys[0], request, firstTieWait); ctx.Err() != nil {
+		// A quorum's servers often disagree for a moment, while a change is on its way
+		// to them. A second look sees past that, without waiting for a frozen one.
+		next.state, next.err = inspect(ctx, l.manager, l.keys[0], look{watch: request, hasty: true})
+		if errors.Is(next.err, errUndecided) {
+			next.state, next.err = inspect(ctx, l.manager, l.keys[0], look{watch: request, shown: &last.state})
+		}
+		if ctx.Err() != nil {
 			return
 		}
 		ws.mu.Lock()

@@ -12,6 +12,7 @@
 --   window MS  this waiter asks at least every MS; a hand-off to it lasts only MS
 --   quiet 1    it will ask that often only once it is first in the queue
 --   arrival N  if it has no place, take the one numbered N, if that is vacant
+--   jump 1     take the lock if there is room, whoever waits for it
 --   from OLD   succeed only by taking over from the holder OLD
 --   hint TEXT  after taking over, publish "evicted TEXT" on watchlock:evictions
 --   floor N    make the fence at least N
@@ -73,7 +74,7 @@ local function read_arguments(first, allowed, most_keys)
 end
 
 local args = read_arguments(3, {size = -1, weight = 1, resize = 1, wait = 1, channel = TEXT, note = TEXT,
-  window = 1, quiet = 1, arrival = 1, from = TEXT, hint = TEXT, floor = 0, explain = 1}, 3)
+  window = 1, quiet = 1, arrival = 1, jump = 1, from = TEXT, hint = TEXT, floor = 0, explain = 1}, 3)
 local ttl, size, weight = tonumber(ARGV[2] or ''), args.size or -1, args.weight or 1
 
 local function is_word(text) return not text or string.find(text, '^%S+$') end
@@ -204,10 +205,11 @@ local function save_shares(lock)
 end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
--- or owner, or size and used; with none of them it is somebody's data.
+-- or owner, or size and used; with none of them it is somebody's data. lapsed
+-- says that a hold may have ended unannounced, and backlog that more may have.
 local function read_lock(key, queue)
   local kind = redis.call('TYPE', key).ok
-  local lock = {key = key, free = kind == 'none'}
+  local lock = {key = key, free = kind == 'none', lapsed = kind == 'none'}
   if kind == 'string' then
     lock.owner = redis.call('GET', key)
   elseif kind == 'zset' and score(key, SIZE) then
@@ -218,7 +220,7 @@ local function read_lock(key, queue)
       if queue then redis.pcall('ZREM', queue, STARTED .. token) end
     end
     if #lapsed > 0 then save_shares(lock) end
-    lock.backlog = #lapsed == STEPS
+    lock.lapsed, lock.backlog = #lapsed > 0, #lapsed == STEPS
   end
   return lock
 end
@@ -295,13 +297,11 @@ end
 
 local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
 
--- Any waiter but the caller may have died just now, so it gets the lock only for
--- its window. The message says how much sooner than the place that ends.
-local function grant_to_waiter(lock, queue, waiter, caller_ttl)
-  local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+-- The message says how much sooner than the waiter's place the grant ends.
+local function grant_to_waiter(lock, queue, waiter, expiry, is_caller)
   if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
-  if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
+  if not is_caller then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
   if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
 end
 
@@ -317,18 +317,26 @@ end
 -- those that are absent. Returns the waiter that it stopped at, if any. caller is
 -- the token that is asking now, if any: it gets caller_ttl, and needs no message.
 --
--- A quiet waiter has not been asking, so its window opens when it comes to the
--- front. It gets no such credit right behind an absent waiter. That is why any
--- number of dead waiters cost one window in all.
+-- A waiter may have died just now, so it gets the lock only for its window. Two
+-- rules make any number of dead waiters cost one window in all:
+--
+-- * A quiet waiter has not been asking, so its window opens when it comes to the
+--   front. It gets none if an earlier waiter on its channel is absent.
+-- * An acquire may come at the end of a dead waiter's window, in which every
+--   live Manager has asked. So once it finds a hold lapsed or a waiter absent, it
+--   opens no new window: a grant lasts only until its waiter is due.
 local function hand_off(lock, queue, caller, caller_ttl)
-  local behind_absent = false
+  local wary, absent, absent_channels = caller and lock.lapsed, false, {}
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
     if not places[1] then return nil end
     local waiter = read_place(places[1])
-    if waiter.quiet and not behind_absent then waiter.due = window_end(waiter) end
-    behind_absent = waiter.due <= now()
-    local wants = not behind_absent and not holds(lock, waiter.token)
+    if waiter.quiet and not absent_channels[waiter.channel] and not (wary and absent) then
+      waiter.due = window_end(waiter)
+    end
+    absent = waiter.due <= now()
+    absent_channels[waiter.channel], wary = absent, wary or (caller and absent)
+    local wants = not absent and not holds(lock, waiter.token)
 
     if wants and not fits(lock, waiter) then
       if waiter.quiet then end_quiet(queue, waiter) end
@@ -338,9 +346,11 @@ local function hand_off(lock, queue, caller, caller_ttl)
       tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
       lock.backlog = true
       return waiter
+    elseif wants and waiter.token == caller then
+      grant_to_waiter(lock, queue, waiter, now() + caller_ttl, true)
     elseif wants then
-      grant_to_waiter(lock, queue, waiter, waiter.token == caller and caller_ttl)
-    elseif behind_absent and waiter.expiry > now() then
+      grant_to_waiter(lock, queue, waiter, wary and waiter.due or window_end(waiter))
+    elseif absent and waiter.expiry > now() then
       tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)
@@ -367,13 +377,12 @@ local function announce_eviction()
   if args.hint then redis.pcall('PUBLISH', 'watchlock:evictions', 'evicted ' .. args.hint) end
 end
 
-local FRONT = 2 ^ 40 -- arrivals below this are chosen by their waiters, and come before the clock's
-
--- A new queue counts from the clock, to come after waiters who have yet to hear
--- of a grant, and after those who may take their place again.
+-- Arrivals count on from the last, and catch up with the clock's microseconds when
+-- they fall behind. So a newcomer comes after waiters who have yet to hear of a
+-- grant, and takes no number from one that was dropped and may come back.
 local function next_arrival(queue)
   local last = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or 0)
-  return (last < FRONT and now() * 1000 or last) + 1
+  return (last < (now() - 2500) * 1000 and now() * 1000 or last) + 1
 end
 
 -- Puts token in the queue, or refreshes its place there. Returns its arrival.
@@ -470,7 +479,7 @@ local function acquire(lock, queue, counter, token)
 
   -- A waiter joins first, so that the hand-off finds it present and in its place.
   local arrival = queue and args.wait and join(queue, token) or 0
-  local first = queue and hand_off(lock, queue, token, ttl)
+  local first = queue and not args.jump and hand_off(lock, queue, token, ttl)
   if holds(lock, token) then return acquired(counter) end
   if not first and fits(lock, request) then
     grant(lock, token, request, now() + ttl)

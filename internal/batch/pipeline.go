@@ -47,10 +47,7 @@ func (rt *route) run(client redis.UniversalClient, batch []*Request, failed func
 	resendsLeft := -1 // until the first READONLY
 	for len(batch) > 0 {
 		groups, sent := rt.sender.group(batch), time.Now()
-		shortest, longest := timeouts(batch)
-		ctx, cancel := context.WithTimeout(context.Background(), max(longest, connectTimeout))
-		acks, waitErr := rt.roundTrip(ctx, rt.bounded(client, longest), groups, shortest/2)
-		cancel()
+		acks, waitErr := rt.boundedRoundTrip(client, batch, groups)
 		for _, g := range groups {
 			if errors.Is(g.cmd.Err(), redis.ErrClosed) && rt.sender.cluster != nil && rt.sender.cluster.dropped(client) {
 				g.cmd.SetErr(errNodeDropped)
@@ -108,6 +105,18 @@ func timeouts(batch []*Request) (shortest, longest time.Duration) {
 		shortest, longest = min(shortest, r.Timeout), max(longest, r.Timeout)
 	}
 	return shortest, longest
+}
+
+func (rt *route) boundedRoundTrip(client redis.UniversalClient, batch []*Request, groups []group) (acks int, waitErr error) {
+	shortest, longest := timeouts(batch)
+	ctx, cancel := context.WithTimeout(context.Background(), max(longest, connectTimeout))
+	defer cancel()
+	if single, ok := client.(*redis.Client); ok {
+		bounded := rt.views.get(single, longest)
+		defer rt.views.put(bounded)
+		client = bounded.Client
+	}
+	return rt.roundTrip(ctx, client, groups, shortest/2)
 }
 
 // roundTrip always uses a pipeline, because go-redis keeps a pool for those

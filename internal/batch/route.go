@@ -30,15 +30,7 @@ type route struct {
 	quickTrips atomic.Int64 // how far lone requests have earned inline sending
 	sweeping   atomic.Bool
 
-	view, inlineView view
-}
-
-// bounded is Bounded, without a new clone of the route's own client each time.
-func (rt *route) bounded(client redis.UniversalClient, timeout time.Duration) redis.UniversalClient {
-	if node := rt.node.Load(); node != nil && client == redis.UniversalClient(node) {
-		return rt.view.of(node, timeout)
-	}
-	return Bounded(client, timeout)
+	views, inlineViews views
 }
 
 // send runs the requests of batch that have not been withdrawn.

@@ -100,7 +100,7 @@ func (s *Sender) routeTo(node *redis.Client, r *Request) *route {
 	rt := s.routes[to]
 	if rt == nil {
 		rt = &route{routeKey: to, sender: s}
-		rt.lane, rt.inlineView.strict = newLane(s, rt.send), true
+		rt.lane, rt.inlineViews.strict = newLane(s, rt.send), true
 		s.routes[to] = rt
 	}
 	rt.node.Store(node)

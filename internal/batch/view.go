@@ -1,7 +1,7 @@
 package batch
 
 import (
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -10,29 +10,32 @@ import (
 // viewLife is how long a hook that the user adds later can go unseen.
 const viewLife = 100 * time.Millisecond
 
-// A view keeps the last bounded clone of a client, since a clone costs more
-// allocations than a request does.
-type view struct {
+// views reuses bounded clones of a client, since making one takes more
+// allocations than a request does. Each serves one batch at a time, because
+// go-redis holds a client's mutex across a new connection's handshake.
+type views struct {
 	// strict makes the context's deadline bound a whole pipeline, handshake included.
 	strict bool
-	last   atomic.Pointer[clone]
+	free   sync.Pool
 }
 
-type clone struct {
-	original, bounded *redis.Client
-	timeout           time.Duration
-	made              time.Time
+// A view is a clone of a client, whose reads and writes each take at most timeout.
+type view struct {
+	*redis.Client
+	original *redis.Client
+	timeout  time.Duration
+	made     time.Time
 }
 
-// of returns client with each read and write bounded by timeout.
-func (v *view) of(client *redis.Client, timeout time.Duration) *redis.Client {
-	c := v.last.Load()
-	if c == nil || c.original != client || c.timeout != timeout || time.Since(c.made) >= viewLife {
-		c = &clone{original: client, bounded: client.WithTimeout(timeout), timeout: timeout, made: time.Now()}
-		if v.strict {
-			c.bounded.Options().ContextTimeoutEnabled = true // the clone has a copy of the options
-		}
-		v.last.Store(c)
+func (vs *views) get(client *redis.Client, timeout time.Duration) *view {
+	if v, ok := vs.free.Get().(*view); ok && v.original == client && v.timeout == timeout && time.Since(v.made) < viewLife {
+		return v
 	}
-	return c.bounded
+	v := &view{Client: client.WithTimeout(timeout), original: client, timeout: timeout, made: time.Now()}
+	if vs.strict {
+		v.Options().ContextTimeoutEnabled = true // the clone has a copy of the options
+	}
+	return v
 }
+
+func (vs *views) put(v *view) { vs.free.Put(v) }

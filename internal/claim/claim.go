@@ -53,7 +53,7 @@ type standing uint8
 
 const (
 	voting   standing = iota
-	missing           // it lacks the token
+	missing           // it lacks the token, or may
 	regained          // it has the token again, but does not vote yet
 	revoked           // the token was revoked there, and never returns
 )
@@ -132,7 +132,7 @@ func (r *acquireRequest) receive(result batch.Result) {
 	before := s.standing
 	if regain {
 		c.noteRegain(s, &reply)
-	} else {
+	} else if s.acquire == &r.Request { // or it is an earlier request's reply, and out of date
 		c.noteVote(s, &reply)
 	}
 	changed, wake := s.standing != before, s.noteAcquire(&r.Request, &reply, result.Unanswered)
@@ -172,10 +172,10 @@ func (s *serverState) withdrawAcquire() {
 func (c *Claim) noteVote(s *serverState, reply *Reply) {
 	switch {
 	case len(c.on) == 1 || c.renewals > 0: // once the hold is being renewed, only Regain adds a vote
-	case reply.Outcome == vote.Lost:
-		s.standing = missing
 	case reply.Outcome == vote.Won:
 		s.standing = voting
+	default:
+		s.standing = missing
 	}
 }
 

@@ -9,8 +9,8 @@ import (
 // since a takeover never shortens a hold.
 const KeepExpiry = time.Millisecond
 
-// FrontArrivals is the number of arrivals that come before all that Redis gives out.
-const FrontArrivals = 1 << 40
+// FrontArrival is the number that comes before all that Redis gives out.
+const FrontArrival = 1
 
 // Acquire is the arguments of acquire.lua that follow the token.
 type Acquire struct {
@@ -19,6 +19,7 @@ type Acquire struct {
 	From    string      // succeed only by taking over from this holder
 	Evict   bool        // tell that holder, who is to lose its lease
 	Floor   int64       // the least fence
+	Jump    bool        // take the lock if there is room, whoever waits for it
 	Explain bool        // if refused, name the holder
 	Wait    *QueueEntry // if refused, join the queue or stay in it
 }
@@ -61,6 +62,9 @@ func (a Acquire) Args() []string {
 	}
 	if a.Floor > 0 {
 		args = append(args, "floor", strconv.FormatInt(a.Floor, 10))
+	}
+	if a.Jump {
+		args = append(args, "jump", "1")
 	}
 	if a.Explain {
 		args = append(args, "explain", "1")

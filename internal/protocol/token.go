@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"encoding/binary"
 	"fmt"
 	"strings"
 	"time"
@@ -17,10 +18,13 @@ const labelSeparator = "@"
 
 // NewToken returns a token that has never been used: a UUIDv7, "@" and the label.
 func NewToken(label string) (string, error) {
-	id, err := uuid.NewV7()
+	id, err := uuid.NewRandom()
 	if err != nil {
 		return "", fmt.Errorf("making a token: %w", err)
 	}
+	// uuid.NewV7's own clock never goes back, so it would stand still after the
+	// machine's was set back, and be years ahead in a testing/synctest bubble.
+	binary.BigEndian.PutUint64(id[:], uint64(time.Now().UnixMilli())<<16|0x7000|uint64(binary.BigEndian.Uint16(id[6:])&0x0fff))
 	return id.String() + labelSeparator + label, nil
 }
 

@@ -12,6 +12,7 @@
 --   window MS  this waiter asks at least every MS; a hand-off to it lasts only MS
 --   quiet 1    it will ask that often only once it is first in the queue
 --   arrival N  if it has no place, take the one numbered N, if that is vacant
+--   jump 1     take the lock if there is room, whoever waits for it
 --   from OLD   succeed only by taking over from the holder OLD
 --   hint TEXT  after taking over, publish "evicted TEXT" on watchlock:evictions
 --   floor N    make the fence at least N
@@ -37,7 +38,7 @@ end
 --include lib/arguments.lua
 
 local args = read_arguments(3, {size = -1, weight = 1, resize = 1, wait = 1, channel = TEXT, note = TEXT,
-  window = 1, quiet = 1, arrival = 1, from = TEXT, hint = TEXT, floor = 0, explain = 1}, 3)
+  window = 1, quiet = 1, arrival = 1, jump = 1, from = TEXT, hint = TEXT, floor = 0, explain = 1}, 3)
 local ttl, size, weight = tonumber(ARGV[2] or ''), args.size or -1, args.weight or 1
 
 local function is_word(text) return not text or string.find(text, '^%S+$') end
@@ -158,7 +159,7 @@ local function acquire(lock, queue, counter, token)
 
   -- A waiter joins first, so that the hand-off finds it present and in its place.
   local arrival = queue and args.wait and join(queue, token) or 0
-  local first = queue and hand_off(lock, queue, token, ttl)
+  local first = queue and not args.jump and hand_off(lock, queue, token, ttl)
   if holds(lock, token) then return acquired(counter) end
   if not first and fits(lock, request) then
     grant(lock, token, request, now() + ttl)

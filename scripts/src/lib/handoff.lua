@@ -5,13 +5,11 @@ end
 
 local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
 
--- Any waiter but the caller may have died just now, so it gets the lock only for
--- its window. The message says how much sooner than the place that ends.
-local function grant_to_waiter(lock, queue, waiter, caller_ttl)
-  local expiry = caller_ttl and now() + caller_ttl or window_end(waiter)
+-- The message says how much sooner than the waiter's place the grant ends.
+local function grant_to_waiter(lock, queue, waiter, expiry, is_caller)
   if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
-  if not caller_ttl then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
+  if not is_caller then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
   if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
 end
 
@@ -27,18 +25,26 @@ end
 -- those that are absent. Returns the waiter that it stopped at, if any. caller is
 -- the token that is asking now, if any: it gets caller_ttl, and needs no message.
 --
--- A quiet waiter has not been asking, so its window opens when it comes to the
--- front. It gets no such credit right behind an absent waiter. That is why any
--- number of dead waiters cost one window in all.
+-- A waiter may have died just now, so it gets the lock only for its window. Two
+-- rules make any number of dead waiters cost one window in all:
+--
+-- * A quiet waiter has not been asking, so its window opens when it comes to the
+--   front. It gets none if an earlier waiter on its channel is absent.
+-- * An acquire may come at the end of a dead waiter's window, in which every
+--   live Manager has asked. So once it finds a hold lapsed or a waiter absent, it
+--   opens no new window: a grant lasts only until its waiter is due.
 local function hand_off(lock, queue, caller, caller_ttl)
-  local behind_absent = false
+  local wary, absent, absent_channels = caller and lock.lapsed, false, {}
   for step = 0, STEPS do
     local places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf', 'LIMIT', 0, 2)
     if not places[1] then return nil end
     local waiter = read_place(places[1])
-    if waiter.quiet and not behind_absent then waiter.due = window_end(waiter) end
-    behind_absent = waiter.due <= now()
-    local wants = not behind_absent and not holds(lock, waiter.token)
+    if waiter.quiet and not absent_channels[waiter.channel] and not (wary and absent) then
+      waiter.due = window_end(waiter)
+    end
+    absent = waiter.due <= now()
+    absent_channels[waiter.channel], wary = absent, wary or (caller and absent)
+    local wants = not absent and not holds(lock, waiter.token)
 
     if wants and not fits(lock, waiter) then
       if waiter.quiet then end_quiet(queue, waiter) end
@@ -48,9 +54,11 @@ local function hand_off(lock, queue, caller, caller_ttl)
       tell(waiter, 'retry') -- its call, or the caller's next, carries on from here
       lock.backlog = true
       return waiter
+    elseif wants and waiter.token == caller then
+      grant_to_waiter(lock, queue, waiter, now() + caller_ttl, true)
     elseif wants then
-      grant_to_waiter(lock, queue, waiter, waiter.token == caller and caller_ttl)
-    elseif behind_absent and waiter.expiry > now() then
+      grant_to_waiter(lock, queue, waiter, wary and waiter.due or window_end(waiter))
+    elseif absent and waiter.expiry > now() then
       tell(waiter, 'retry') -- if it is alive after all, it takes its place again
     end
     redis.call('ZREM', queue, waiter.place, INDEX .. waiter.token)

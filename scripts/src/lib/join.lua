@@ -1,10 +1,9 @@
-local FRONT = 2 ^ 40 -- arrivals below this are chosen by their waiters, and come before the clock's
-
--- A new queue counts from the clock, to come after waiters who have yet to hear
--- of a grant, and after those who may take their place again.
+-- Arrivals count on from the last, and catch up with the clock's microseconds when
+-- they fall behind. So a newcomer comes after waiters who have yet to hear of a
+-- grant, and takes no number from one that was dropped and may come back.
 local function next_arrival(queue)
   local last = tonumber(redis.call('ZRANGE', queue, -1, -1, 'WITHSCORES')[2] or 0)
-  return (last < FRONT and now() * 1000 or last) + 1
+  return (last < (now() - 2500) * 1000 and now() * 1000 or last) + 1
 end
 
 -- Puts token in the queue, or refreshes its place there. Returns its arrival.

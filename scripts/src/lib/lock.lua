@@ -49,10 +49,11 @@ local function save_shares(lock)
 end
 
 -- Reads the lock at key and drops its lapsed shares. The result has free set,
--- or owner, or size and used; with none of them it is somebody's data.
+-- or owner, or size and used; with none of them it is somebody's data. lapsed
+-- says that a hold may have ended unannounced, and backlog that more may have.
 local function read_lock(key, queue)
   local kind = redis.call('TYPE', key).ok
-  local lock = {key = key, free = kind == 'none'}
+  local lock = {key = key, free = kind == 'none', lapsed = kind == 'none'}
   if kind == 'string' then
     lock.owner = redis.call('GET', key)
   elseif kind == 'zset' and score(key, SIZE) then
@@ -63,7 +64,7 @@ local function read_lock(key, queue)
       if queue then redis.pcall('ZREM', queue, STARTED .. token) end
     end
     if #lapsed > 0 then save_shares(lock) end
-    lock.backlog = #lapsed == STEPS
+    lock.lapsed, lock.backlog = #lapsed > 0, #lapsed == STEPS
   end
   return lock
 end
