@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"runtime"
@@ -59,7 +60,7 @@ func runOwnTrial() error {
 	entrant := works[slices.IndexFunc(works, func(w work) bool { return w.name == t.Work })].entrants[t.Entrant]
 	run := entrant.run
 	if strings.HasPrefix(entrant.name, "watchlock") {
-		run = withMemoryProfile(withCPUProfile(run))
+		run = withProfile(*memProfile, profileMemory, withProfile(*cpuProfile, profileCPU, run))
 	}
 	result, err := run(t.At)
 	if err != nil {
@@ -70,37 +71,37 @@ func runOwnTrial() error {
 
 type runner = func(endpoint) (figures, error)
 
-func withCPUProfile(run runner) runner {
-	if *cpuProfile == "" {
+// A profiler starts a profile, and returns the function that completes it.
+type profiler func(io.Writer) (finish func() error, err error)
+
+// withProfile returns run itself if path is empty.
+func withProfile(path string, start profiler, run runner) runner {
+	if path == "" {
 		return run
 	}
 	return func(at endpoint) (figures, error) {
-		file, err := os.Create(*cpuProfile)
+		file, err := os.Create(path)
 		if err != nil {
 			return nil, err
 		}
 		defer file.Close()
-		if err := pprof.StartCPUProfile(file); err != nil {
+		finish, err := start(file)
+		if err != nil {
 			return nil, err
 		}
-		defer pprof.StopCPUProfile()
-		return run(at)
+		result, err := run(at)
+		return result, errors.Join(err, finish())
 	}
 }
 
-func withMemoryProfile(run runner) runner {
-	if *memProfile == "" {
-		return run
-	}
-	return func(at endpoint) (figures, error) {
-		file, err := os.Create(*memProfile)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		runtime.MemProfileRate = 4096 // the default takes too few samples of a short trial
-		result, err := run(at)
+func profileCPU(out io.Writer) (func() error, error) {
+	return func() error { pprof.StopCPUProfile(); return nil }, pprof.StartCPUProfile(out)
+}
+
+func profileMemory(out io.Writer) (func() error, error) {
+	runtime.MemProfileRate = 4096 // the default takes too few samples of a short trial
+	return func() error {
 		runtime.GC() // the profile is as of the last collection
-		return result, errors.Join(err, pprof.Lookup("allocs").WriteTo(file, 0))
-	}
+		return pprof.Lookup("allocs").WriteTo(out, 0)
+	}, nil
 }
