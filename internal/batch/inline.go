@@ -42,10 +42,10 @@ func (rt *route) sendInline(r *Request) bool {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), inlineTimeout)
 	defer cancel()
-	client := rt.inlineViews.get(rt.node.Load(), inlineTimeout)
-	defer rt.inlineViews.put(client)
+	bounded := rt.inlineViews.get(rt.node.Load(), inlineTimeout)
+	defer rt.inlineViews.put(bounded)
 	groups, sent := []group{{requests: []*Request{r}}}, time.Now()
-	_, _ = rt.roundTrip(ctx, client.Client, groups, 0) // there is no WAIT
+	_, _ = rt.roundTrip(ctx, bounded.client, groups, 0) // there is no WAIT
 
 	switch err := groups[0].cmd.Err(); {
 	case err == nil:

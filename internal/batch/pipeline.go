@@ -114,7 +114,7 @@ func (rt *route) boundedRoundTrip(client redis.UniversalClient, batch []*Request
 	if single, ok := client.(*redis.Client); ok {
 		bounded := rt.views.get(single, longest)
 		defer rt.views.put(bounded)
-		client = bounded.Client
+		client = bounded.client
 	}
 	return rt.roundTrip(ctx, client, groups, shortest/2)
 }

@@ -21,7 +21,7 @@ type views struct {
 
 // A view is a clone of a client, whose reads and writes each take at most timeout.
 type view struct {
-	*redis.Client
+	client   *redis.Client
 	original *redis.Client
 	timeout  time.Duration
 	made     time.Time
@@ -31,9 +31,9 @@ func (vs *views) get(client *redis.Client, timeout time.Duration) *view {
 	if v, ok := vs.free.Get().(*view); ok && v.original == client && v.timeout == timeout && time.Since(v.made) < viewLife {
 		return v
 	}
-	v := &view{Client: client.WithTimeout(timeout), original: client, timeout: timeout, made: time.Now()}
+	v := &view{client: client.WithTimeout(timeout), original: client, timeout: timeout, made: time.Now()}
 	if vs.strict {
-		v.Options().ContextTimeoutEnabled = true // the clone has a copy of the options
+		v.client.Options().ContextTimeoutEnabled = true // the clone has a copy of the options
 	}
 	return v
 }
