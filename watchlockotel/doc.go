@@ -7,22 +7,25 @@
 //
 // # Instruments
 //
-//	watchlock.acquire.duration  histogram  seconds from a call to its outcome
-//	watchlock.hold.duration     histogram  seconds from acquisition to release or detachment
-//	watchlock.waits             counter    calls that found the lock busy, and waited
-//	watchlock.renewal.failures  counter    renewals that failed, and will be retried
-//	watchlock.losses            counter    holds that were lost, counted at the loss
-//	watchlock.events.dropped    counter    events that the Manager dropped, and the rest therefore miss
+//	watchlock.acquire.duration    histogram  seconds from a call to its outcome
+//	watchlock.hold.duration       histogram  seconds from acquisition to release or detachment
+//	watchlock.waits               counter    calls that found the lock busy, and waited
+//	watchlock.renewal.failures    counter    renewals that failed, and will be retried
+//	watchlock.renewal.recoveries  counter    times that renewal worked again after failing
+//	watchlock.losses              counter    holds that were lost, counted at the loss
+//	watchlock.events.dropped      counter    events that the Manager dropped, and the rest therefore miss
 //
-// No metric names a key; [WithLockName] tells locks apart. There is no gauge of
-// held locks, as one dropped event would leave it wrong for good.
+// No metric names a key. The attribute watchlock.name tells locks apart: it comes
+// from [watchlock.WithName], or else from [WithLockName]. There is no gauge of held
+// locks, as one dropped event would leave it wrong for good.
 //
 // # Spans
 //
-//	watchlock.acquire          from a call to its outcome
-//	watchlock.hold             from acquisition to release or detachment
-//	watchlock.renewal_failure  an instant, and an error
-//	watchlock.loss             an instant, and an error
+//	watchlock.acquire           from a call to its outcome
+//	watchlock.hold              from acquisition to release or detachment
+//	watchlock.renewal_failure   an instant, and an error
+//	watchlock.renewal_recovery  an instant
+//	watchlock.loss              an instant, and an error
 //
 // Each is a child of the span that the lock was asked for under, and has the key
 // as watchlock.key. None has the token, with which a reader could release the
@@ -35,11 +38,25 @@
 // marked * give the span an error status.
 //
 //	acquire  acquired
-//	         busy      ErrLocked, from a call that does not wait
+//	         busy      ErrLocked, from a call that does not wait or whose maximum wait is over
 //	         canceled  the context was canceled, or the Manager closed
 //	         timeout*  a deadline passed
-//	         error*    anything else
+//	         error*    anything else, such as ErrUnavailable, ErrReentrant or ErrSizeMismatch
 //	hold     released
-//	         lost*     ErrLost
+//	         lost*     ErrLost, with or without ErrStalled
 //	         error*    the release or detachment failed
+//
+// # Errors
+//
+// A span with an error status, and the measurement that goes with it, has the
+// attribute error.type. It is the first of these that the error matches.
+//
+//	stalled         ErrStalled
+//	lost            ErrLost
+//	reentrant       ErrReentrant
+//	size_mismatch   ErrSizeMismatch
+//	not_replicated  ErrNotReplicated
+//	unavailable     ErrUnavailable, also when a deadline passed during an outage
+//	timeout         a deadline passed
+//	_OTHER          anything else, such as a wrong password
 package watchlockotel

@@ -3,7 +3,6 @@ package watchlockotel_test
 import (
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
@@ -28,13 +27,10 @@ func Example() {
 	spans := tracetest.NewSpanRecorder()
 	otel.SetTracerProvider(sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)))
 
-	observer := watchlockotel.NewObserver(watchlockotel.WithLockName(func(key string) string {
-		group, _, _ := strings.Cut(key, ":")
-		return group
-	}))
-	locks := watchlock.New(client, watchlock.WithObserver(observer))
+	locks := watchlock.New(client, watchlock.WithObserver(watchlockotel.NewObserver()))
 
-	if err := locks.Mutex("user:42").Do(context.Background(), func(context.Context) error { return nil }); err != nil {
+	mu := locks.Mutex("user:42", watchlock.WithName("user"))
+	if err := mu.Do(context.Background(), func(context.Context) error { return nil }); err != nil {
 		panic(err)
 	}
 	if err := locks.Close(); err != nil { // delivers the last events

@@ -10,18 +10,20 @@ import (
 var secondsBuckets = []float64{0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10, 30, 60, 300, 900, 3600, 14400}
 
 type instruments struct {
-	acquireDuration, holdDuration           metric.Float64Histogram
-	waits, renewalFailures, losses, dropped metric.Int64Counter
+	acquireDuration, holdDuration      metric.Float64Histogram
+	waits, losses, dropped             metric.Int64Counter
+	renewalFailures, renewalRecoveries metric.Int64Counter
 }
 
 func newInstruments(meter metric.Meter) instruments {
 	return instruments{
-		acquireDuration: newHistogram(meter, "watchlock.acquire.duration", "Time from a call for a lock to its outcome."),
-		holdDuration:    newHistogram(meter, "watchlock.hold.duration", "Time from acquiring a lock to releasing or detaching it."),
-		waits:           newCounter(meter, "watchlock.waits", "{call}", "Calls that found the lock busy, and waited."),
-		renewalFailures: newCounter(meter, "watchlock.renewal.failures", "{renewal}", "Renewals that failed, and will be retried."),
-		losses:          newCounter(meter, "watchlock.losses", "{hold}", "Holds that ended before their holders gave them up."),
-		dropped:         newCounter(meter, "watchlock.events.dropped", "{event}", "Events dropped because observers fell behind."),
+		acquireDuration:   newHistogram(meter, "watchlock.acquire.duration", "Time from a call for a lock to its outcome."),
+		holdDuration:      newHistogram(meter, "watchlock.hold.duration", "Time from acquiring a lock to releasing or detaching it."),
+		waits:             newCounter(meter, "watchlock.waits", "{call}", "Calls that found the lock busy, and waited."),
+		renewalFailures:   newCounter(meter, "watchlock.renewal.failures", "{renewal}", "Renewals that failed, and will be retried."),
+		renewalRecoveries: newCounter(meter, "watchlock.renewal.recoveries", "{recovery}", "Times that renewal worked again after failing."),
+		losses:            newCounter(meter, "watchlock.losses", "{hold}", "Holds that ended before their holders gave them up."),
+		dropped:           newCounter(meter, "watchlock.events.dropped", "{event}", "Events dropped because observers fell behind."),
 	}
 }
 

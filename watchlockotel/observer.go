@@ -46,26 +46,28 @@ func (r *recorder) observe(ctx context.Context, e watchlock.Event) {
 	}
 	switch e.Kind {
 	case watchlock.EventWaiting:
-		r.waits.Add(ctx, 1, metric.WithAttributes(r.labels(e.Key)...))
+		r.waits.Add(ctx, 1, metric.WithAttributes(r.labels(e, nil)...))
 	case watchlock.EventAcquired, watchlock.EventAcquireFailed:
 		r.recordPeriod(ctx, e, "watchlock.acquire", r.acquireDuration, acquireOutcome(e.Err))
 	case watchlock.EventReleased:
 		r.recordPeriod(ctx, e, "watchlock.hold", r.holdDuration, holdOutcome(e.Err))
 	case watchlock.EventRenewalFailed:
-		r.recordFailure(ctx, e, "watchlock.renewal_failure", r.renewalFailures)
+		r.recordInstant(ctx, e, "watchlock.renewal_failure", r.renewalFailures)
+	case watchlock.EventRenewalRecovered:
+		r.recordInstant(ctx, e, "watchlock.renewal_recovery", r.renewalRecoveries)
 	case watchlock.EventLost:
-		r.recordFailure(ctx, e, "watchlock.loss", r.losses)
+		r.recordInstant(ctx, e, "watchlock.loss", r.losses)
 	}
 }
 
 func (r *recorder) recordPeriod(ctx context.Context, e watchlock.Event, spanName string, seconds metric.Float64Histogram, result outcome) {
-	labels := append(r.labels(e.Key), attribute.String("watchlock.outcome", result.name))
+	labels := append(r.labels(e, result.failure), attribute.String("watchlock.outcome", result.name))
 	seconds.Record(ctx, e.Duration.Seconds(), metric.WithAttributes(labels...))
 	r.recordSpan(ctx, e, spanName, e.Time.Add(-e.Duration), labels, result.failure)
 }
 
-func (r *recorder) recordFailure(ctx context.Context, e watchlock.Event, spanName string, count metric.Int64Counter) {
-	labels := r.labels(e.Key)
+func (r *recorder) recordInstant(ctx context.Context, e watchlock.Event, spanName string, count metric.Int64Counter) {
+	labels := r.labels(e, e.Err)
 	count.Add(ctx, 1, metric.WithAttributes(labels...))
 	r.recordSpan(ctx, e, spanName, e.Time, labels, e.Err)
 }
@@ -80,14 +82,18 @@ func (r *recorder) recordSpan(ctx context.Context, e watchlock.Event, name strin
 	span.End(trace.WithTimestamp(e.Time))
 }
 
-func (r *recorder) labels(key string) []attribute.KeyValue {
-	if r.lockName == nil {
-		return nil
+func (r *recorder) labels(e watchlock.Event, failure error) (labels []attribute.KeyValue) {
+	name := e.Name
+	if name == "" && r.lockName != nil {
+		name = r.lockName(e.Key)
 	}
-	if name := r.lockName(key); name != "" {
-		return []attribute.KeyValue{attribute.String("watchlock.name", validText(name))}
+	if name != "" {
+		labels = append(labels, attribute.String("watchlock.name", validText(name)))
 	}
-	return nil
+	if failure != nil {
+		labels = append(labels, attribute.String("error.type", errorType(failure)))
+	}
+	return labels
 }
 
 // validText is needed because a key may hold any bytes, and one string that is not

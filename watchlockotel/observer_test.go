@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/watchlock/watchlock"
@@ -34,6 +35,34 @@ func TestLockNameGroupsKeys(t *testing.T) {
 	m.expectCounts(map[string]int64{
 		"watchlock.acquire.duration{watchlock.name=user,watchlock.outcome=acquired}": 2,
 		"watchlock.acquire.duration{watchlock.outcome=acquired}":                     1,
+	})
+}
+
+func TestALocksOwnNameGroupsKeysAndComesFirst(t *testing.T) {
+	for _, opts := range [][]watchlockotel.Option{nil, {watchlockotel.WithLockName(strings.ToUpper)}} {
+		m := observe(t, opts...)
+		for _, key := range []string{"user:1", "user:2"} {
+			m.must(m.Mutex(key, watchlock.WithName("user")).Lock(t.Context()))
+		}
+		m.expectCounts(map[string]int64{"watchlock.acquire.duration{watchlock.name=user,watchlock.outcome=acquired}": 2})
+	}
+}
+
+func TestRecoveryIsCountedOnceAndIsNoError(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := observe(t)
+		m.must(m.Mutex("k", watchlock.WithName("job")).Lock(t.Context()))
+		m.BeginOutage()
+		time.Sleep(10 * time.Second)
+		m.EndOutage()
+		time.Sleep(time.Minute)
+
+		if counts, _ := m.metrics(); counts["watchlock.renewal.recoveries{watchlock.name=job}"] != 1 {
+			t.Errorf("not one recovery among %v", counts)
+		}
+		if spans := m.spanLines(); spans[len(spans)-1] != "watchlock.renewal_recovery{watchlock.key=k,watchlock.name=job} Unset" {
+			t.Errorf("no recovery at the end of %q", spans)
+		}
 	})
 }
 
@@ -84,14 +113,14 @@ func TestLossIsCountedOnceAndFailsTheHold(t *testing.T) {
 		return nil
 	})
 	m.expectCounts(map[string]int64{
-		"watchlock.acquire.duration{watchlock.outcome=acquired}": 1,
-		"watchlock.losses{}":                              1,
-		"watchlock.hold.duration{watchlock.outcome=lost}": 1,
+		"watchlock.acquire.duration{watchlock.outcome=acquired}":          1,
+		"watchlock.losses{error.type=lost}":                               1,
+		"watchlock.hold.duration{error.type=lost,watchlock.outcome=lost}": 1,
 	})
 	m.expectSpans(
 		"watchlock.acquire{watchlock.key=k,watchlock.outcome=acquired} Unset",
-		"watchlock.loss{watchlock.key=k} Error",
-		"watchlock.hold{watchlock.key=k,watchlock.outcome=lost} Error")
+		"watchlock.loss{error.type=lost,watchlock.key=k} Error",
+		"watchlock.hold{error.type=lost,watchlock.key=k,watchlock.outcome=lost} Error")
 }
 
 func TestFailedRenewalIsCountedAndTraced(t *testing.T) {
@@ -102,10 +131,10 @@ func TestFailedRenewalIsCountedAndTraced(t *testing.T) {
 	m.must(m.Client.Close())
 	<-failed.Done()
 
-	if counts, _ := m.metrics(); counts["watchlock.renewal.failures{}"] == 0 {
+	if counts, _ := m.metrics(); counts["watchlock.renewal.failures{error.type=_OTHER}"] == 0 {
 		t.Errorf("no failure among %v", counts)
 	}
-	if spans := m.spanLines(); !slices.Contains(spans, "watchlock.renewal_failure{watchlock.key=k} Error") {
+	if spans := m.spanLines(); !slices.Contains(spans, "watchlock.renewal_failure{error.type=_OTHER,watchlock.key=k} Error") {
 		t.Errorf("no failure among %q", spans)
 	}
 }

@@ -24,10 +24,10 @@ func WithTracerProvider(provider trace.TracerProvider) Option {
 	return func(o *options) { o.tracers = provider }
 }
 
-// WithLockName gives a lock's metrics and spans the attribute watchlock.name,
-// which is name(key) unless that is empty. Each name makes its own time series, so
-// return only a few: "user" for "user:42". Managers that share the observer may
-// call name concurrently.
+// WithLockName names the locks that have no [watchlock.WithName]: their attribute
+// watchlock.name is name(key), unless that is empty. Each name makes its own time
+// series, so return only a few: "user" for "user:42". Managers that share the
+// observer may call name concurrently.
 func WithLockName(name func(key string) string) Option {
 	return func(o *options) { o.lockName = name }
 }

@@ -3,6 +3,7 @@ package watchlockotel_test
 import (
 	"context"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/watchlock/watchlock"
@@ -37,7 +38,7 @@ func TestWaitPastItsDeadlineIsAnError(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 	defer cancel()
 	_ = m.Mutex("k", on(watchlock.EventWaiting, cancel)).Lock(expiring{ctx})
-	m.expectSpans("watchlock.acquire{watchlock.key=k,watchlock.outcome=timeout} Error")
+	m.expectSpans("watchlock.acquire{error.type=timeout,watchlock.key=k,watchlock.outcome=timeout} Error")
 }
 
 // expiring turns its context's cancellation into a passed deadline.
@@ -61,6 +62,56 @@ func TestRedisFailureIsAnError(t *testing.T) {
 	_ = mu.TryLock(t.Context())
 	m.expectSpans(
 		"watchlock.acquire{watchlock.key=k,watchlock.outcome=acquired} Unset",
-		"watchlock.hold{watchlock.key=k,watchlock.outcome=error} Error",
-		"watchlock.acquire{watchlock.key=k,watchlock.outcome=error} Error")
+		"watchlock.hold{error.type=_OTHER,watchlock.key=k,watchlock.outcome=error} Error",
+		"watchlock.acquire{error.type=_OTHER,watchlock.key=k,watchlock.outcome=error} Error")
+}
+
+func TestEachErrorHasItsOutcomeAndType(t *testing.T) {
+	const acquire, hold = "watchlock.acquire.duration", "watchlock.hold.duration"
+	brief := watchlock.WithMaxWait(time.Second)
+	for want, provoke := range map[string]func(context.Context, *telemetry) error{
+		acquire + "{watchlock.outcome=busy}": func(ctx context.Context, m *telemetry) error {
+			m.must(m.Mutex("k").Lock(ctx))
+			return m.Mutex("k", brief).Lock(ctx)
+		},
+		acquire + "{error.type=unavailable,watchlock.outcome=error}": func(ctx context.Context, m *telemetry) error {
+			m.BeginOutage()
+			return m.Mutex("k", brief).Lock(ctx)
+		},
+		acquire + "{error.type=unavailable,watchlock.outcome=timeout}": func(ctx context.Context, m *telemetry) error {
+			m.BeginOutage()
+			ctx, cancel := context.WithTimeout(ctx, time.Second)
+			defer cancel()
+			return m.Mutex("k").Lock(ctx)
+		},
+		acquire + "{error.type=reentrant,watchlock.outcome=error}": func(ctx context.Context, m *telemetry) error {
+			return m.Mutex("k").Do(ctx, m.Mutex("k").Lock)
+		},
+		acquire + "{error.type=size_mismatch,watchlock.outcome=error}": func(ctx context.Context, m *telemetry) error {
+			return m.Semaphore("k", 4).Do(ctx, 1, func(context.Context) error { return m.Semaphore("k", 3).Do(ctx, 1, nothing) })
+		},
+		acquire + "{error.type=not_replicated,watchlock.outcome=error}": func(ctx context.Context, m *telemetry) error {
+			return m.Mutex("k", watchlock.WithReplicas(1)).Lock(ctx)
+		},
+		hold + "{error.type=stalled,watchlock.outcome=lost}": func(ctx context.Context, m *telemetry) error {
+			return m.Mutex("k", watchlock.WithProgressTimeout(time.Second)).Do(ctx, func(ctx context.Context) error {
+				<-ctx.Done()
+				return nil
+			})
+		},
+		hold + "{error.type=unavailable,watchlock.outcome=error}": func(ctx context.Context, m *telemetry) error {
+			return m.Mutex("k").Do(ctx, func(context.Context) error {
+				m.BeginOutage()
+				return nil
+			})
+		},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			m := observe(t)
+			err := provoke(t.Context(), m)
+			if counts, _ := m.metrics(); counts[want] != 1 {
+				t.Errorf("after the error %v, no %s among %v", err, want, counts)
+			}
+		})
+	}
 }
