@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"net/http"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
@@ -14,13 +15,18 @@ import (
 	"github.com/watchlock/watchlock"
 )
 
-// embeddedRedis stands in for redis.NewClient, so that the examples need no server.
-func embeddedRedis() (rdb *redis.Client, stop func()) {
+func embeddedServer() *miniredis.Miniredis {
 	server, err := miniredis.Run()
 	if err != nil {
 		log.Fatal(err)
 	}
 	server.ClockTTL(true)
+	return server
+}
+
+// embeddedRedis stands in for redis.NewClient, so that the examples need no server.
+func embeddedRedis() (rdb *redis.Client, stop func()) {
+	server := embeddedServer()
 	rdb = redis.NewClient(&redis.Options{Addr: server.Addr()})
 	return rdb, func() {
 		_ = rdb.Close()
@@ -165,11 +171,13 @@ func ExampleWithMinHold() {
 
 	for replica := range 3 {
 		mu := locks.Mutex("cron:invoices", watchlock.WithMinHold(30*time.Minute))
+		began := false // the job may fail with ErrLocked too, from a lock of its own
 		err := mu.TryDo(ctx, func(context.Context) error {
+			began = true
 			fmt.Println("replica", replica, "sends the invoices")
 			return nil
 		})
-		if errors.Is(err, watchlock.ErrLocked) {
+		if !began && errors.Is(err, watchlock.ErrLocked) {
 			fmt.Println("replica", replica, "skips")
 		} else if err != nil {
 			fmt.Println(err)
@@ -240,6 +248,7 @@ func ExampleMutex_Detach() {
 	}
 	ticket, err := producer.Detach(ctx) // send it with the job
 	if err != nil {
+		producer.Unlock(ctx) // if ctx had ended, the lock is still held and renewed
 		fmt.Println(err)
 		return
 	}
@@ -268,11 +277,23 @@ func ExampleWithFencing() {
 	defer locks.Close()
 	ctx := context.Background()
 
-	// In SQL: UPDATE ledger SET fence = $1, ... WHERE fence <= $1
+	// This stands for UPDATE ledger SET fence = $1, ... WHERE fence <= $1.
 	var highest int64
-	write := func(fence int64) (accepted bool) {
-		highest = max(highest, fence)
-		return fence == highest
+	update := func(fence int64) (rowsAffected int) {
+		if highest > fence {
+			return 0
+		}
+		highest = fence
+		return 1
+	}
+	write := func(fence int64) error {
+		if fence == 0 {
+			return errors.New("the lock has no fence: it needs WithFencing")
+		}
+		if update(fence) == 0 { // SQL does not count this as an error
+			return errors.New("a later holder has written")
+		}
+		return nil
 	}
 
 	mu := locks.Mutex("ledger", watchlock.WithFencing())
@@ -281,19 +302,19 @@ func ExampleWithFencing() {
 		err := mu.Do(ctx, func(ctx context.Context) error {
 			lease, _ := watchlock.FromContext(ctx)
 			fences = append(fences, lease.Fence())
-			fmt.Println("the holder writes:", write(lease.Fence()))
-			return nil
+			return write(lease.Fence())
 		})
 		if err != nil {
 			fmt.Println(err)
 			return
 		}
+		fmt.Println("the holder has written")
 	}
 	fmt.Println("the first holder writes late:", write(fences[0]))
 	// Output:
-	// the holder writes: true
-	// the holder writes: true
-	// the first holder writes late: false
+	// the holder has written
+	// the holder has written
+	// the first holder writes late: a later holder has written
 }
 
 // Any process can ask who holds a lock.
@@ -319,8 +340,288 @@ func ExampleManager_Inspect() {
 	fmt.Println(state.Kind, "with", len(state.Waiters), "waiters")
 	for _, holder := range state.Holders {
 		fmt.Println(holder.Label, "is", holder.Status)
+		fmt.Println("for over an hour:", time.Since(holder.Since) > time.Hour)
 	}
 	// Output:
 	// mutex with 0 waiters
 	// worker-7 is holding
+	// for over an hour: false
+}
+
+// A follower learns where the leader is, and when it has gone.
+func ExampleManager_Watch() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	leader := locks.Mutex("scheduler", watchlock.WithLabel("10.0.0.7:8080"))
+	if err := leader.Lock(ctx); err != nil {
+		fmt.Println(err)
+		return
+	}
+
+	for state, err := range locks.Watch(ctx, "scheduler") {
+		switch {
+		case err != nil:
+			fmt.Println(err) // after an outage, the watch goes on
+		case len(state.Holders) == 0:
+			fmt.Println("no leader")
+			return
+		default:
+			fmt.Println("the leader is at", state.Holders[0].Label)
+			leader.Unlock(ctx) // as it would on shutdown, some time later
+		}
+	}
+	// Output:
+	// the leader is at 10.0.0.7:8080
+	// no leader
+}
+
+// A liveness probe finds work that goes on after losing its lock.
+func ExampleManager_Health() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	fmt.Println("healthy:", locks.Health() == nil)
+	mu := locks.Mutex("imports", watchlock.WithTTL(time.Second), watchlock.WithMaxHold(time.Millisecond))
+	err := mu.Do(ctx, func(context.Context) error {
+		for locks.Health() == nil { // work that ignores its context
+			time.Sleep(10 * time.Millisecond)
+		}
+		fmt.Println("unhealthy, one TTL after the loss")
+		return nil
+	})
+	fmt.Println("lost:", errors.Is(err, watchlock.ErrLost))
+	fmt.Println("healthy:", locks.Health() == nil)
+	// Output:
+	// healthy: true
+	// unhealthy, one TTL after the loss
+	// lost: true
+	// healthy: true
+}
+
+// Work keeps its lock for as long as it reports progress, however long that is.
+func ExampleProgress() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	mu := locks.Mutex("imports", watchlock.WithProgressTimeout(time.Minute))
+	err := mu.Do(ctx, func(ctx context.Context) error {
+		for _, file := range []string{"a.csv", "b.csv"} {
+			if err := rdb.SAdd(ctx, "imported", file).Err(); err != nil {
+				return err
+			}
+			watchlock.Progress(ctx) // the next file has a minute of its own
+		}
+		return nil
+	})
+	fmt.Println(err)
+	// Output: <nil>
+}
+
+// Work that hangs loses its lock.
+func ExampleWithProgressTimeout() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	mu := locks.Mutex("imports", watchlock.WithProgressTimeout(50*time.Millisecond))
+	err := mu.Do(ctx, func(ctx context.Context) error {
+		<-ctx.Done() // a call that never answers
+		return ctx.Err()
+	})
+	fmt.Println("lost:", errors.Is(err, watchlock.ErrLost))
+	fmt.Println("stalled:", errors.Is(err, watchlock.ErrStalled))
+	// Output:
+	// lost: true
+	// stalled: true
+}
+
+// Locks are not reentrant, so code that may run under one asks first.
+func ExampleHolding() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	save := func(context.Context) error { return nil }
+	saveLocked := func(ctx context.Context) error {
+		if watchlock.Holding(ctx, "cart:7") {
+			return save(ctx)
+		}
+		return locks.Mutex("cart:7").Do(ctx, save)
+	}
+	fmt.Println("alone:", saveLocked(ctx))
+
+	err := locks.Mutex("cart:7").Do(ctx, func(ctx context.Context) error {
+		fmt.Println("nested:", saveLocked(ctx))
+		return locks.Mutex("cart:7").Do(ctx, save)
+	})
+	fmt.Println("refused without asking:", errors.Is(err, watchlock.ErrReentrant))
+	// Output:
+	// alone: <nil>
+	// nested: <nil>
+	// refused without asking: true
+}
+
+// A request waits briefly for its lock, and tells a busy one from an outage.
+func ExampleWithMaxWait() {
+	server := embeddedServer()
+	defer server.Close()
+	rdb := redis.NewClient(&redis.Options{Addr: server.Addr()})
+	defer rdb.Close()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	status := func() int {
+		mu := locks.Mutex("order:9", watchlock.WithMaxWait(500*time.Millisecond))
+		switch err := mu.Lock(ctx); {
+		case errors.Is(err, watchlock.ErrLocked):
+			return http.StatusConflict
+		case errors.Is(err, watchlock.ErrUnavailable):
+			return http.StatusServiceUnavailable
+		case err != nil:
+			return http.StatusInternalServerError
+		}
+		defer mu.Unlock(ctx)
+		return http.StatusOK
+	}
+
+	rdb.Set(ctx, "order:9", "another holder", time.Minute)
+	fmt.Println(status())
+	server.SetError("LOADING Redis is loading the dataset in memory")
+	fmt.Println(status())
+	// Output:
+	// 409
+	// 503
+}
+
+// Logs and metrics group many keys under one name.
+func ExampleWithName() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb, watchlock.WithObserver(func(_ context.Context, e watchlock.Event) {
+		fmt.Println(e.Name, e.Kind, e.Key)
+	}))
+	defer locks.Close()
+	ctx := context.Background()
+
+	for _, key := range []string{"user:1", "user:2"} {
+		if err := locks.Mutex(key, watchlock.WithName("user")).Do(ctx, func(context.Context) error { return nil }); err != nil {
+			fmt.Println(err)
+			return
+		}
+	}
+	// Output:
+	// user acquired user:1
+	// user released user:1
+	// user acquired user:2
+	// user released user:2
+}
+
+// An alert is raised when renewal fails, and cleared when it works again.
+func ExampleEventKind_renewalRecovered() {
+	server := embeddedServer()
+	defer server.Close()
+	rdb := redis.NewClient(&redis.Options{Addr: server.Addr()})
+	defer rdb.Close()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	kinds := make(chan watchlock.EventKind, 100)
+	mu := locks.Mutex("scheduler", watchlock.WithTTL(3*time.Second),
+		watchlock.WithObserver(func(_ context.Context, e watchlock.Event) { kinds <- e.Kind }))
+	if err := mu.Lock(ctx); err != nil {
+		fmt.Println(err)
+		return
+	}
+	defer mu.Unlock(ctx)
+
+	server.SetError("LOADING Redis is loading the dataset in memory")
+	for alerting := false; ; {
+		switch kind := <-kinds; {
+		case kind == watchlock.EventRenewalFailed && !alerting:
+			alerting = true
+			fmt.Println("alert raised")
+			server.SetError("") // Redis is back
+		case kind == watchlock.EventRenewalRecovered, kind == watchlock.EventLost:
+			fmt.Println("alert cleared by", kind)
+			return
+		}
+	}
+	// Output:
+	// alert raised
+	// alert cleared by renewal_recovered
+}
+
+// While another library's clients share a key, contend as they do, so that they get their turn.
+func ExampleWithoutQueue() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	rdb.SetNX(ctx, "reports:daily", "another library's token", 50*time.Millisecond)
+
+	mu := locks.Mutex("reports:daily", watchlock.WithoutQueue(), watchlock.WithPollInterval(20*time.Millisecond))
+	fmt.Println(mu.Do(ctx, func(context.Context) error { return nil }))
+	// Output: <nil>
+}
+
+// A semaphore grows from 3 to 5 while a worker that names the old size still holds it.
+func ExampleWithResizing() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	old, err := locks.Semaphore("gpus", 3, watchlock.WithResizing()).Acquire(ctx, 3)
+	if err != nil {
+		fmt.Println(err)
+		return
+	}
+	defer old.Release(ctx)
+
+	job := func(context.Context) error { return nil }
+	err = locks.Semaphore("gpus", 5).Do(ctx, 2, job)
+	fmt.Println("a mismatch without the option:", errors.Is(err, watchlock.ErrSizeMismatch))
+	fmt.Println("with it:", locks.Semaphore("gpus", 5, watchlock.WithResizing()).Do(ctx, 2, job))
+	// Output:
+	// a mismatch without the option: true
+	// with it: <nil>
+}
+
+// Work that finds no free permit is shed rather than queued.
+func ExampleSemaphore_TryDo() {
+	rdb, stop := embeddedRedis()
+	defer stop()
+	locks := watchlock.New(rdb)
+	defer locks.Close()
+	ctx := context.Background()
+
+	exports := locks.Semaphore("exports", 1)
+	err := exports.TryDo(ctx, 1, func(context.Context) error {
+		// Meanwhile, in another request:
+		fmt.Println("second:", exports.TryDo(ctx, 1, func(context.Context) error { return nil }))
+		return nil
+	})
+	fmt.Println("first:", err)
+	// Output:
+	// second: watchlock "exports": already locked
+	// first: <nil>
 }
