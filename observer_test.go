@@ -313,3 +313,53 @@ func TestSlogObserverWithNoLoggerUsesTheDefault(t *testing.T) {
 		t.Errorf("logged %q, want %q in it", &out, want)
 	}
 }
+
+func TestRecoveryIsReportedOnceAfterEachRunOfFailures(t *testing.T) {
+	test := func(f *fixture) {
+		j := f.newJournal()
+		m, proxies := f.newProxiedQuorum(j.option(), watchlock.WithTTL(12*time.Second))
+		mu := m.MultiMutex([]string{"a", "b"})
+		f.mustLockAndListen(mu)
+		for range 2 {
+			for _, down := range []bool{true, false} {
+				for _, proxy := range proxies {
+					proxy.Refuse(down)
+				}
+				f.sleep(6 * time.Second)
+			}
+		}
+		f.requireNoError(mu.Unlock(f.ctx))
+		f.requireNoError(m.Close())
+
+		events := slices.CompactFunc(j.awaitAtLeast(0), func(a, b journalEntry) bool {
+			return a.Kind == watchlock.EventRenewalFailed && b.Kind == a.Kind
+		})
+		want := []watchlock.EventKind{
+			watchlock.EventAcquired, watchlock.EventRenewalFailed, watchlock.EventRenewalRecovered,
+			watchlock.EventRenewalFailed, watchlock.EventRenewalRecovered, watchlock.EventReleased,
+		}
+		f.require(slices.Equal(kindsOf(events), want), "got events %v, want %v", kindsOf(events), want)
+		f.requireNoError(events[2].Err)
+		f.requireTime("the success before the failures", events[2].origin(), events[1].origin())
+	}
+	inBubble(t, test)
+	inQuorumBubble(t, test)
+}
+
+func TestEveryEventHasItsLocksName(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		var logged bytes.Buffer
+		j := f.newJournal()
+		m := f.newManager(j.option(), watchlock.WithName("default"),
+			watchlock.WithObserver(watchlock.SlogObserver(slog.New(slog.NewTextHandler(&logged, nil)))))
+		for _, do := range f.doFuncs(m, watchlock.WithName("user"), watchlock.WithMaxHold(time.Second)) {
+			f.requireErrorIs(do(f.ctx, untilCancelled), watchlock.ErrLost)
+		}
+		f.mustLock(m.Mutex("last"))
+		f.requireNoError(m.Close())
+		for _, e := range j.awaitAtLeast(13) {
+			f.require(e.Name == map[string]string{f.key: "user", "last": "default"}[e.Key], "wrong event: %+v", e)
+		}
+		f.require(bytes.Count(logged.Bytes(), []byte(" name=user ")) == 4, "the losses were logged as:\n%s", &logged)
+	})
+}
