@@ -104,6 +104,16 @@ func TestDeadlineThatPassesInAnOutageMatchesBoth(t *testing.T) {
 	})
 }
 
+func TestDeadlineThatEndsAnInspectionInAnOutageMatchesBoth(t *testing.T) {
+	inEachOutage(t, func(f *fixture, m *watchlock.Manager, begin func()) {
+		begin()
+		f.requireUnavailableAtDeadline(map[string]func(context.Context) error{
+			"Inspect": func(ctx context.Context) error { return errorOf(m.Inspect(ctx, f.key)) },
+			"List":    func(ctx context.Context) error { return listCall(ctx, m)["List"] },
+		})
+	})
+}
+
 func TestUnavailableKeepsItsCauseAndSparesErrorsThatWillNotPass(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager()

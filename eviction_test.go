@@ -96,6 +96,35 @@ func TestEvictionDuringABrokenSubscriptionIsMadeUpFor(t *testing.T) {
 	})
 }
 
+func TestEvictionThatOvertakesTheAcquiresReplyIsNotMissed(t *testing.T) {
+	forEachEviction(t, inBubble, func(f *fixture, evict evictFunc) {
+		m, proxy := f.newProxiedManager(withoutPolling...)
+		f.mustLockAndListen(m.Mutex("another"))
+		mu, reply := m.Mutex(f.key), proxy.Hold(faultproxy.Reply, acquireSHA)
+		locking := f.startLock(mu)
+		f.requireNoError(evict(f.newManager(), f.ctx, f.key, f.inspect(f.key).Holders[0].Token))
+		f.settle()
+		reply.Release()
+		f.requireNoError(locking.awaitResult())
+		f.sleep(noticeWithin)
+		f.require(mu.Lease().Context().Err() != nil || f.redis.Get(f.ctx, f.key).Val() == mu.Lease().Token(), "the evicted lease lives on")
+	})
+}
+
+func TestEvictionFromOneKeyWhileWaitingForAnotherIsNotMissed(t *testing.T) {
+	forEachEviction(t, inBubble, func(f *fixture, evict evictFunc) {
+		a, b, _ := f.threeKeys()
+		m := f.newManager(withoutPolling...)
+		rival, both := f.mustLock(m.Mutex(b)), f.newManager(withoutPolling...).MultiMutex([]string{a, b})
+		f.startLock(both)
+		f.requireNoError(evict(m, f.ctx, a, f.inspect(a).Holders[0].Token))
+		f.settle()
+		f.requireNoError(rival.Unlock(f.ctx))
+		f.sleep(noticeWithin)
+		f.require(both.Lease().Context().Err() != nil || f.redis.Get(f.ctx, a).Val() == both.Lease().Token(), "the evicted lease lives on")
+	})
+}
+
 func TestHintForAFixedLeaseDoesNotProlongIt(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		began := time.Now()
@@ -103,6 +132,38 @@ func TestHintForAFixedLeaseDoesNotProlongIt(t *testing.T) {
 		f.requireAlive(lease)
 		f.requireTime("the key's expiry", time.Now().Add(f.inspect(f.key).TTL), began.Add(time.Minute))
 	})
+}
+
+func TestEvictionOnAQuorumWhoseServersAreAtDifferentDistances(t *testing.T) {
+	for name, opts := range map[string][]watchlock.Option{"renewed": nil, "fixed": {watchlock.WithoutRenewal()}, "bare-majority": nil} {
+		t.Run(name, func(t *testing.T) {
+			forEachEviction(t, inQuorumBubble, func(f *fixture, evict evictFunc) {
+				m := f.newManager(withoutPolling...)
+				operator, proxies := f.newProxiedQuorum()
+				proxies[1].Delay(10 * time.Millisecond)
+				proxies[2].Delay(30 * time.Millisecond)
+				if name == "bare-majority" {
+					f.requireNoError(f.stores[2].Set(f.ctx, f.key, "leftover", time.Hour).Err())
+				}
+				mu := m.Mutex(f.key, opts...)
+				working := f.startCall(func() error {
+					return mu.Do(f.ctx, func(ctx context.Context) error {
+						<-ctx.Done()
+						return nil
+					})
+				})
+				f.sleep(time.Second)
+				lease := mu.Lease()
+				f.requireNoError(evict(operator, f.ctx, f.key, lease.Token()))
+				f.awaitPromptLoss(lease)
+				f.requireErrorIs(working.awaitResult(), watchlock.ErrLost)
+				f.sleep(time.Second)
+				for i, store := range f.stores {
+					f.require(!strings.Contains(store.Get(f.ctx, f.key).Val(), lease.Token()), "server %d still has the token", i)
+				}
+			})
+		})
+	}
 }
 
 // newManagerAs returns a Manager whose user has only the given ACL rules, on every server.

@@ -264,7 +264,7 @@ func TestWatchEndsWithItsContextItsManagerOrAnErrorThatWillNotPass(t *testing.T)
 }
 
 func TestSlowReaderHoldsUpNothingAndSkipsToTheLatest(t *testing.T) {
-	onEveryDeploymentButQuorum(t, func(f *fixture) {
+	onEveryDeployment(t, func(f *fixture) {
 		m := f.newManager(withoutPolling...)
 		next, stop := iter.Pull2(m.Watch(f.ctx, f.key))
 		defer stop()
@@ -295,7 +295,7 @@ func TestNewWatchShowsWhatItsCallerHasJustDone(t *testing.T) {
 }
 
 func TestWatchNeverGoesBack(t *testing.T) {
-	onEveryDeploymentButQuorum(t, func(f *fixture) {
+	onEveryDeployment(t, func(f *fixture) {
 		const terms = 50
 		m := f.newManager(watchlock.WithPollInterval(5 * time.Millisecond))
 		w := f.follow(f.newManager(withoutPolling...), f.key)
@@ -347,24 +347,24 @@ func TestWatchLeavesNoKeyAndOnlyWatchedKeysArePublished(t *testing.T) {
 	})
 }
 
-func TestWatchOnAQuorumIsNotHeldUpByAFrozenServer(t *testing.T) {
-	inQuorumBubble(t, func(f *fixture) {
-		m, proxies := f.newProxiedQuorum()
-		holders, holderProxies := f.newProxiedQuorum(watchlock.WithLabel("a"))
-		w := f.follow(m, f.key)
-		w.await("free")
-		proxies[0].Blackhole(true)
-		holderProxies[1].Delay(5 * time.Millisecond) // so that the other two disagree at first
-		for range 5 {
-			mu := f.mustLock(holders.Mutex(f.key))
-			w.await("mutex a:holding")
-			f.sleep(1700 * time.Millisecond)
-			f.requireNoError(mu.Unlock(f.ctx))
+func TestWatchOnAQuorumDoesNotGoBackToALeftoverToken(t *testing.T) {
+	for _, frozen := range []bool{false, true} {
+		inQuorumBubble(t, func(f *fixture) {
+			m, proxies := f.newProxiedQuorum()
+			old := f.mustLock(f.newMutex(watchlock.WithLabel("old")))
+			token := old.Lease().Token()
+			f.requireNoError(old.Unlock(f.ctx))
+			f.settle()
+			f.requireNoError(f.stores[0].Set(f.ctx, f.key, token, time.Minute).Err()) // as if its release was lost
+
+			w := f.follow(m, f.key)
 			w.await("free")
-			f.sleep(700 * time.Millisecond)
-		}
-		f.require(len(w.history()) == 11, "the watch yielded %q", w.history())
-	})
+			proxies[2].Delay(20 * time.Millisecond)
+			proxies[2].Blackhole(frozen)
+			f.sleep(10 * time.Second)
+			w.requireHistory("free")
+		})
+	}
 }
 
 func TestSinceIsWhenAHoldThatWaitedBegan(t *testing.T) {
@@ -376,10 +376,11 @@ func TestSinceIsWhenAHoldThatWaitedBegan(t *testing.T) {
 		}
 	}
 	for name, take := range map[string]func(*fixture, *watchlock.Manager) (*watchlock.Lease, error){
-		"mutex":  mutex(),
-		"fenced": mutex(watchlock.WithFencing()),
-		"fixed":  mutex(watchlock.WithoutRenewal(), watchlock.WithTTL(time.Hour)),
-		"reader": func(f *fixture, m *watchlock.Manager) (*watchlock.Lease, error) { return m.RWMutex(f.key).RLock(f.ctx) },
+		"mutex":    mutex(),
+		"fenced":   mutex(watchlock.WithFencing()),
+		"fixed":    mutex(watchlock.WithoutRenewal(), watchlock.WithTTL(time.Hour)),
+		"unqueued": mutex(watchlock.WithoutQueue()),
+		"reader":   func(f *fixture, m *watchlock.Manager) (*watchlock.Lease, error) { return m.RWMutex(f.key).RLock(f.ctx) },
 		"permits": func(f *fixture, m *watchlock.Manager) (*watchlock.Lease, error) {
 			return m.Semaphore(f.key, 3).Acquire(f.ctx, 2)
 		},
@@ -394,7 +395,9 @@ func TestSinceIsWhenAHoldThatWaitedBegan(t *testing.T) {
 					began = time.Now()
 					return err
 				})
-				f.awaitWaiters(f.key, 1)
+				if name != "unqueued" {
+					f.awaitWaiters(f.key, 1)
+				}
 				f.sleep(300 * time.Millisecond)
 				released := time.Now().Truncate(time.Millisecond)
 				f.requireNoError(first.Unlock(f.ctx))
@@ -417,7 +420,27 @@ func TestSinceIsWhenAHoldThatWaitedBegan(t *testing.T) {
 					f.require(len(f.storedKeys()) == 0 || name == "fenced", "the keys %q are left", f.storedKeys())
 				}
 			}
-			onEveryDeploymentButQuorum(t, test)
+			if name == "unqueued" { // a poller's try may begin just before the release in real time
+				inBubble(t, test)
+				inQuorumBubble(t, test)
+			} else {
+				onEveryDeploymentButQuorum(t, test)
+			}
 		})
 	}
+}
+
+func TestSinceNeedsNoSecondKeyWithoutContention(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		began := time.Now()
+		f.mustLock(f.newMutex())
+		f.sleep(30 * time.Second)
+		f.require(slices.Equal(f.storedKeys(), []string{f.key}), "the keys are %q", f.storedKeys())
+
+		f.startLock(f.newMutex())
+		f.sleep(10 * time.Second)
+		state := f.inspect(f.key)
+		f.requireTime("the holder's Since", state.Holders[0].Since, began)
+		f.requireTime("the waiter's Since", state.Waiters[0].Since, began.Add(30*time.Second))
+	})
 }
