@@ -174,7 +174,8 @@ func (l *Lease) Deadline() time.Time {
 // Tx rides out errors for up to five seconds, and returns as soon as ctx ends. It
 // starts over when the lock's key changes, so a shared lock whose holders change
 // it at every round trip can make it give up with [ErrUnavailable]. In a cluster
-// all keys must share the lock's slot; see [DataKey]. A quorum refuses Tx.
+// all keys must share the lock's slot; see [DataKey]. A quorum, or a lock with a
+// bad key or option, refuses Tx whether or not the lock is held.
 func (l *Lease) Tx(ctx context.Context, fn func(redis.Pipeliner) error) error {
 	return transact(ctx, l, fn)
 }

@@ -101,7 +101,7 @@ func transact(ctx context.Context, lease *Lease, fn func(redis.Pipeliner) error)
 	case l.manager.quorum:
 		return l.wrap(errors.New("a quorum does not support Tx: independent servers cannot run commands as one"))
 	}
-	if err := cmp.Or(lease.endedBy(), l.check(ctx)); err != nil {
+	if err := cmp.Or(l.invalid, lease.endedBy(), l.check(ctx)); err != nil {
 		return l.wrap(err)
 	}
 	queue := &txQueue{Pipeliner: l.manager.servers.Senders[0].Client().Pipeline()}
