@@ -51,7 +51,7 @@ func TestALockLastsFromOneStepToAnother(t *testing.T) {
 func TestReleaseReportsARevokedHoldAsLost(t *testing.T) {
 	r := newRig(t)
 	var held acquiredJSON
-	r.must(json.Unmarshal([]byte(r.start("acquire", "--json", "-s", "--max-hold=1m", "k").exits(0)), &held))
+	r.must(json.Unmarshal([]byte(r.start("acquire", "--json", "-s", "--ttl=6", "--max-hold=1m", "k").exits(0)), &held))
 	if held.Fence == 0 {
 		t.Errorf("got %+v", held)
 	}

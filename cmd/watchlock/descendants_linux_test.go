@@ -13,8 +13,9 @@ import (
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
-// slowToStop is a task that answers SIGTERM by cleaning up until the test lets it end.
-const slowToStop = "#!/bin/sh\ntrap 'echo >>warned' TERM\n" + idle + "\necho >finished\n"
+// slowToStop is a task that answers SIGTERM by cleaning up until the test lets
+// it end. It writes nothing when it ends because its directory is being removed.
+const slowToStop = "#!/bin/sh\ntrap 'echo >>warned' TERM\n" + idle + "\n[ -e finish ] && echo >finished\n"
 
 // waysToStartATask all run it in the foreground of a shell, which has more to do.
 var waysToStartATask = map[string]string{
@@ -110,7 +111,10 @@ func TestTheLockOutlastsATaskThatACommandLeavesByItsOwnExit(t *testing.T) {
 			r.write("task", slowToStop, 0o755)
 			p := r.script(`timeout 1h sh -c 'echo $PPID >timer; ./task; :'; exit `+strconv.Itoa(status), "--ttl=3")
 			r.awaitFile("ready")
-			r.signal(r.awaitFile("timer"), syscall.SIGALRM) // its time is up
+			// Until timeout is back from its fork, a signal ends it and is not passed on.
+			timer := r.awaitFile("timer")
+			r.awaitState(timer, "S")
+			r.signal(timer, syscall.SIGALRM) // its time is up
 			r.expectHeldUntilTheTaskEnds()
 			p.exits(status)
 		})
