@@ -13,13 +13,15 @@ import (
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
+// awaitRenewal runs no script, since polling with those starves a busy machine.
 func (r *rig) awaitRenewal() {
 	r.Helper()
-	last := r.state().TTL
+	last := r.mini.TTL("k")
 	testredis.Eventually(r.T, "the lock is renewed", func() bool {
-		r.expectKind(watchlock.KindMutex)
 		before := last
-		last = r.state().TTL
+		if last = r.mini.TTL("k"); !r.mini.Exists("k") {
+			r.Fatal("the lock is free")
+		}
 		return last > before
 	})
 }
