@@ -110,6 +110,11 @@ func (e Endpoint) apply(c credentials) (passwords []string, err error) {
 	switch {
 	case secure != nil:
 		secure.RootCAs, secure.Certificates = c.authorities, c.certificates
+		if c.authorities == nil {
+			// Left to the first handshake, reading these would use up its timeout on a
+			// busy machine. The handshake reports a failure to read them.
+			_, _ = x509.SystemCertPool()
+		}
 	case c.authorities != nil || c.certificates != nil:
 		return nil, errors.New("it does not use TLS, although certificates are named; begin it with rediss")
 	}
