@@ -151,14 +151,18 @@ func TestLostShardThatHangsIsNeitherRestartedNorCounted(t *testing.T) {
 		var hung atomic.Bool
 		free := g.hangWhile(func(string) bool { return hung.CompareAndSwap(false, true) })
 		defer free()
-		g.start(2, numbered(0, 4))
-		stuck := g.shardsOf(g.live[0])[0]
+		g.start(1, numbered(0, 2))
 		restarts := g.startsDuring(func() {
-			g.check(g.redis.Set(g.Context(), "g:"+stuck, "foreign", 2*ttl).Err())
-			time.Sleep(3 * ttl)
+			g.check(g.redis.Del(g.Context(), "g:1").Err())
+			time.Sleep(ttl)
+			g.check(g.redis.Set(g.Context(), "g:1", "foreign", 0).Err())
+			g.join(numbered(0, 2)) // the first worker has one live shard, and so none to spare
+			time.Sleep(ttl)
 		})
-		g.require(restarts == 0, "a shard was started beside the one that hangs")
+		g.require(restarts == 0 && len(g.unowned()) == 0, "while one hung, %d shards were started and %v stopped", restarts, g.unowned())
 		free()
+		time.Sleep(time.Second)
+		g.check(g.redis.Del(g.Context(), "g:1").Err())
 		restarts = g.startsDuring(func() { g.requireBalancedAfter(afterMove) })
 		g.require(restarts == 1, "%d shards were restarted, want 1", restarts)
 	})
