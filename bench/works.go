@@ -44,7 +44,7 @@ var (
 	}
 )
 
-var works = slices.Concat(loopbackWorks, networkWorks(), clusterWorks, scaleWorks)
+var works = slices.Concat(loopbackWorks, networkWorks(), clusterWorks, scaleWorks, shardWorks)
 
 var loopbackWorks = []work{
 	{
