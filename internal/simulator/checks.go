@@ -58,7 +58,7 @@ type violation struct {
 // check returns the first breach of each check, the earliest first.
 func (h *History) check() (found []violation) {
 	for _, c := range checks {
-		if h.excused(c.name) || *only != "" && !slices.Contains(strings.Split(*only, "|"), c.name) {
+		if *only != "" && !slices.Contains(strings.Split(*only, "|"), c.name) {
 			continue
 		}
 		first := violation{at: Never}
