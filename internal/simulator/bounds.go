@@ -10,6 +10,7 @@ type bounds struct {
 	recovery time.Duration // for which a fault may still be felt after it struck
 	progress time.Duration // for which a waiter may wait, after the faults, while nobody has the lock
 	call     time.Duration // for each key of a call that does not wait for a holder
+	cancel   time.Duration // from the end of a call's context to its return
 	close    time.Duration
 	quiet    time.Duration // from the last call to the last key, goroutine and request
 	fence    time.Duration // from then to the last fencing counter
@@ -38,7 +39,7 @@ func boundsOf(s *Scenario) bounds {
 		planned = max(planned, f.end()+f.Delay)
 	}
 
-	b := bounds{key: max(ttl, minHold), poll: poll, call: 5 * time.Second, close: 8 * time.Second, fence: 11 * time.Minute}
+	b := bounds{key: max(ttl, minHold), poll: poll, call: 5 * time.Second, cancel: 10 * time.Millisecond, close: 8 * time.Second, fence: 11 * time.Minute}
 	b.prompt = 12*2*delay + 50*time.Millisecond
 	// A silent subscription takes four seconds to notice, and a pause is at most one.
 	b.recovery = 5*time.Second + b.prompt

@@ -78,6 +78,7 @@ func checkReturns(h *History, fail failFunc) {
 	for _, c := range h.Calls {
 		eachKey := h.bounds.call * time.Duration(len(slices.Compact(slices.Sorted(slices.Values(c.Keys)))))
 		due := c.cancelled
+		due += h.bounds.cancel
 		switch {
 		case c.Action == Close:
 			due = c.Began + h.bounds.close
