@@ -65,7 +65,14 @@ var (
 			return t.semaphore().Do(ctx, t.call.Weight, fn)
 		})
 	}}
+	SemaphoreTryDo = &Action{Name: "SemaphoreTryDo", mode: counting, run: func(t *turn) {
+		t.do(func(ctx context.Context, fn func(context.Context) error) error {
+			return t.semaphore().TryDo(ctx, t.call.Weight, fn)
+		})
+	}}
 
+	// Watch goes on for as long as the step's work.
+	Watch   = &Action{Name: "Watch", run: (*turn).watch}
 	Release = &Action{Name: "Release", run: func(t *turn) { t.operate(t.locks.Release) }}
 	Revoke  = &Action{Name: "Revoke", run: func(t *turn) { t.operate(t.locks.Revoke) }}
 	Inspect = &Action{Name: "Inspect", run: func(t *turn) {
@@ -87,6 +94,6 @@ var actions = []struct {
 }{
 	{Lock, 30, true}, {TryLock, 15, true}, {Do, 20, true}, {TryDo, 10, true}, {Lead, 10, true}, {Detach, 10, true},
 	{Write, 5, false}, {RLock, 10, false}, {TryRLock, 5, false}, {RDo, 10, false},
-	{Acquire, 15, false}, {TryAcquire, 5, false}, {SemaphoreDo, 10, false},
-	{Release, 8, true}, {Revoke, 8, true}, {Inspect, 8, true}, {Close, 1, true},
+	{Acquire, 15, false}, {TryAcquire, 5, false}, {SemaphoreDo, 10, false}, {SemaphoreTryDo, 5, false},
+	{Release, 8, true}, {Revoke, 8, true}, {Inspect, 8, true}, {Watch, 12, true}, {Close, 1, true},
 }

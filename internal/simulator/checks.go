@@ -30,6 +30,7 @@ var checks = []check{
 	{"true ErrLost", checkErrLost},
 	{"true unlock", checkUnlock},
 	{"true ErrLocked", checkErrLocked},
+	{"true ErrUnavailable", checkErrUnavailable},
 	{"true Release", checkRelease},
 	{"true Revoke", checkRevoke},
 	{"harmless refusal", checkRefusals},
@@ -43,6 +44,13 @@ var checks = []check{
 	{"no idle key", checkIdleKeys},
 	{"prompt hand-off", checkHandOffs},
 	{"order of arrival", checkOrder},
+
+	{"watch order", checkWatchOrder},
+	{"watch lag", checkWatchLag},
+	{"prompt eviction", checkEvictions},
+	{"stalls", checkStalls},
+	{"health", checkHealth},
+	{"nesting", checkNesting},
 
 	{"clean-up", checkCleanUp},
 	{"quiet", checkQuiet},

@@ -25,6 +25,12 @@ func sample() Scenario {
 		guesser:   {Action: Release, Keys: b, At: 8 * second},
 		revoker:   {Action: Revoke, Keys: b, At: 9 * second},
 		detacher:  {Action: Detach, Keys: c, At: 10 * second, Resumes: []Delivery{{Worker: detacher}}},
+		watcher:   {Action: Watch, Keys: a, Work: 10 * second},
+		staller:   {Action: Do, Keys: []string{"d"}, Options: Options{TTL: second, Stall: second}, Work: 9 * second, Stubborn: true, Report: second / 2, Reports: 4},
+		nester:    {Action: RDo, Keys: []string{"e"}, Work: second, Inner: &Step{Action: RDo, Keys: []string{"e"}}},
+		impatient: {Action: Lock, Keys: a, At: second / 2, Options: Options{MaxWait: second / 4}},
+		resizer:   {Action: SemaphoreTryDo, Keys: []string{"s"}, Size: 2, Weight: 2, Options: Options{Resizing: true}, Work: 2 * second},
+		resized:   {Action: SemaphoreTryDo, Keys: []string{"s"}, Size: 3, Weight: 1, Options: Options{Resizing: true}, At: second},
 	} {
 		s.Workers = append(s.Workers, Worker{Options: Options{Fencing: true}, Routines: [][]Step{{step}}})
 	}
@@ -41,9 +47,16 @@ const (
 	guesser
 	revoker
 	detacher
+	watcher
+	staller
+	nester
+	impatient
+	resizer
+	resized
 )
 
 // forgeries has, for each check, a change to the sample's history that breaks it.
+// Further ones add a colon and a word to its name.
 var forgeries = map[string]func(h *History, calls []*Call){
 	"exclusion":     func(_ *History, c []*Call) { c[holder].Hold.Ended += time.Second },
 	"hears first":   func(_ *History, c []*Call) { c[holder].Options.Grace = 19 * time.Second },
@@ -73,17 +86,33 @@ var forgeries = map[string]func(h *History, calls []*Call){
 	"order of arrival": func(h *History, c []*Call) {
 		h.truth["a"][0][1].waiters = []entry{{c[latecomer].Hold.Token, 1, Never}}
 	},
-	"clean-up": func(_ *History, c []*Call) { c[holder].Hold.Unlocked = time.Second },
-	"quiet":    func(h *History, _ []*Call) { h.leftovers = []string{"a key"} },
+	"exclusion: resizing":   func(_ *History, c []*Call) { c[resized].Size = 2 },
+	"hold limits: stall":    func(_ *History, c []*Call) { c[staller].Hold.Reported = nil },
+	"true ErrLocked: early": func(_ *History, c []*Call) { c[impatient].Options.MaxWait *= 2 },
+	"timely return: wait":   func(_ *History, c []*Call) { c[impatient].Options.MaxWait /= 2 },
+	"true ErrUnavailable":   func(_ *History, c []*Call) { c[impatient].Err = watchlock.ErrUnavailable },
+	"watch order":           func(_ *History, c []*Call) { s := c[watcher].Sightings; s[len(s)-1].State = c[inspector].State },
+	"watch lag":             func(_ *History, c []*Call) { s := c[watcher].Sightings; s[len(s)-1].At += time.Second / 2 },
+	"prompt eviction":       func(_ *History, c []*Call) { c[trier].Hold.Ended += time.Second / 2 },
+	"stalls":                func(_ *History, c []*Call) { c[staller].Hold.Cause = watchlock.ErrLost },
+	"stalls: renewed":       func(h *History, _ []*Call) { h.truth["d"][0].at(5 * time.Second).holders[0].expiry += time.Second },
+	"health":                func(_ *History, c []*Call) { c[staller].Options.TTL = time.Minute },
+	"health: silent":        func(h *History, _ []*Call) { h.Probes = []Probe{{8 * time.Second, staller, nil}} },
+	"nesting":               func(h *History, _ []*Call) { h.CallsOf(nester)[1].Returned += time.Second / 2 },
+	"clean-up":              func(_ *History, c []*Call) { c[holder].Hold.Unlocked = time.Second },
+	"quiet":                 func(h *History, _ []*Call) { h.leftovers = []string{"a key"} },
 }
 
 func TestEveryCheckCanFail(t *testing.T) {
 	for _, c := range checks {
-		t.Run(c.name, func(t *testing.T) {
-			forge := forgeries[c.name]
-			if forge == nil {
-				t.Fatal("add a forgery for this check")
-			}
+		if forgeries[c.name] == nil {
+			t.Errorf("add a forgery for the check %q", c.name)
+		}
+	}
+	for name, forge := range forgeries {
+		t.Run(name, func(t *testing.T) {
+			checkName, _, _ := strings.Cut(name, ":")
+			c := checks[slices.IndexFunc(checks, func(c check) bool { return c.name == checkName })]
 			h := Run(t, sample())
 			var calls []*Call
 			for id := range h.Workers {

@@ -1,10 +1,13 @@
 package simulator
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/watchlock/watchlock"
 )
 
 // once is a worker that takes one step.
@@ -28,6 +31,82 @@ func TestAHoldCostsOneRequestForEachServerAndThirdOfATTL(t *testing.T) {
 	h := Run(t, Scenario{Servers: 3, Workers: []Worker{once(Step{Action: Lock, Keys: []string{"k"}, Work: 2 * time.Minute})}})
 	if n := h.RequestsBetween(30*time.Second, 90*time.Second); n != 3*(9+30) {
 		t.Errorf("three TTLs took %d requests, want 9 renewals and 30 pings of the subscription for each server", n)
+	}
+}
+
+func TestDeadWaitersCostAtMostThreeSecondsInAll(t *testing.T) {
+	const unlockAt, dead = 5 * time.Second, 6
+	key := []string{"k"}
+	for _, kind := range []*FaultKind{Kill, PowerCut, FrozenWorker, Partition} {
+		for _, lead := range []time.Duration{time.Millisecond, time.Second, 3 * time.Second} {
+			s := Scenario{Workers: []Worker{
+				once(Step{Action: Lock, Keys: key, Work: unlockAt}),
+				once(Step{Action: Lock, Keys: key, At: 1500 * time.Millisecond}),
+			}}
+			fault := Fault{Kind: kind, At: unlockAt - lead, For: 10 * time.Second}
+			for i := range time.Duration(dead) {
+				fault.Workers = append(fault.Workers, len(s.Workers))
+				s.Workers = append(s.Workers, once(Step{
+					Action: Lock, Keys: key, At: (i + 1) * 150 * time.Millisecond, Options: Options{TTL: (i + 1) * 10 * time.Second},
+				}))
+			}
+			s.Faults = []Fault{fault}
+			h := Run(t, s)
+			if delay := h.CallsOf(1)[0].Returned - h.Holds[0].Unlocking; delay > 3*time.Second || h.CallsOf(1)[0].Err != nil {
+				t.Errorf("%s, %v before the release, delayed the live waiter by %v:\n%s", kind.Name, lead, delay, h.Timeline())
+			}
+		}
+	}
+}
+
+func TestASplitQuorumHasOneWinner(t *testing.T) {
+	for seed := range uint64(20) {
+		s := Scenario{Seed: seed, Servers: 3 + 2*int(seed%2), Jitter: 0.2}
+		for nearest := range s.Servers {
+			w := once(Step{Action: TryDo, Keys: []string{"k"}, Work: 5 * time.Second})
+			w.Delays = slices.Repeat([]time.Duration{10 * time.Millisecond}, s.Servers)
+			w.Delays[nearest] = time.Millisecond
+			s.Workers = append(s.Workers, w)
+		}
+		h := Run(t, s)
+		for server, r := range h.truth["k"] {
+			if first := r[1].holders[0].stored; h.owner(first).Worker != server {
+				t.Fatalf("there was no split, as s%d went to %s", server, first)
+			}
+		}
+		if len(h.Holds) != 1 {
+			t.Errorf("%d callers won:\n%s", len(h.Holds), h.Timeline())
+		}
+	}
+}
+
+func TestAHolderRegainsAVoteAndOutlivesAnotherServer(t *testing.T) {
+	h := Run(t, Scenario{
+		Servers: 3, Workers: []Worker{once(Step{Action: Lock, Keys: []string{"k"}, At: time.Second, Work: 2 * time.Minute})},
+		Faults: []Fault{
+			{Kind: Restart, For: 10 * time.Second, Servers: []int{2}},
+			{Kind: Restart, At: 25 * time.Second, For: 2 * time.Minute, Servers: []int{0}},
+		},
+	})
+	if hold := h.Holds[0]; hold.Err != nil || h.truth["k"][2][1].at < 10*time.Second {
+		t.Errorf("the hold should begin without s2, and last without s0:\n%s", h.Timeline())
+	}
+}
+
+func TestMaxWaitTellsABusyLockFromAnOutage(t *testing.T) {
+	key := []string{"k"}
+	for _, kind := range []*FaultKind{DroppedMessages, Partition, FrozenServer, Restart, Loading, Busy} {
+		h := Run(t, Scenario{
+			Workers: []Worker{
+				once(Step{Action: Lock, Keys: key, Work: 10 * time.Second}),
+				once(Step{Action: Lock, Keys: key, At: time.Second, Options: Options{MaxWait: 4 * time.Second}}),
+			},
+			Faults: []Fault{{Kind: kind, At: 1500 * time.Millisecond, For: 5 * time.Second}},
+		})
+		err, answering := h.CallsOf(1)[0].Err, kind == DroppedMessages
+		if errors.Is(err, watchlock.ErrLocked) != answering || errors.Is(err, watchlock.ErrUnavailable) == answering {
+			t.Errorf("with %s, the wait ended with: %v", kind.Name, err)
+		}
 	}
 }
 

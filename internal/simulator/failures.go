@@ -21,6 +21,8 @@ func (h *History) outage(c *Call) bool {
 		return false
 	case c.cancelled <= c.Returned && (c.again || errors.Is(c.Err, context.DeadlineExceeded)):
 		return false
+	case c.patience() <= c.Returned && errors.Is(c.Err, watchlock.ErrUnavailable): // checkErrUnavailable judges that
+		return false
 	case errors.Is(c.Err, watchlock.ErrNotHeld):
 		return c.Action != Release && c.Action != Revoke && c.Action != resume
 	}
@@ -39,6 +41,20 @@ func checkErrors(h *History, fail failFunc) {
 		})
 		if c.Action.waits || !upset || len(c.Keys) == 1 && h.Servers == 1 {
 			fail(c.Returned, "%v failed with no fault about: %v", c, c.Err)
+		}
+	}
+}
+
+// checkErrUnavailable: it means that a fault was about, or that the call ended too
+// soon for an answer. Every failure that a fault causes matches it.
+func checkErrUnavailable(h *History, fail failFunc) {
+	for _, c := range h.Calls {
+		calm, unavailable := h.calm(c.Worker, c.Began, c.Returned), errors.Is(c.Err, watchlock.ErrUnavailable)
+		if unavailable && calm && !h.outage(c) && !c.again && c.Returned-c.Began > h.bounds.prompt {
+			fail(c.Returned, "%v had Redis all along, but returned: %v", c, c.Err)
+		}
+		if !unavailable && !calm && h.outage(c) && !isLost(c.Err) {
+			fail(c.Returned, "%v failed in an outage, but not with ErrUnavailable: %v", c, c.Err)
 		}
 	}
 }
@@ -77,9 +93,9 @@ func checkLosses(h *History, fail failFunc) {
 func checkReturns(h *History, fail failFunc) {
 	for _, c := range h.Calls {
 		eachKey := h.bounds.call * time.Duration(len(slices.Compact(slices.Sorted(slices.Values(c.Keys)))))
-		due := c.cancelled
-		due += h.bounds.cancel
+		due := min(c.cancelled, c.patience()) + h.bounds.cancel
 		switch {
+		case c.Action == Watch:
 		case c.Action == Close:
 			due = c.Began + h.bounds.close
 		case c.again: // it may still be releasing

@@ -13,11 +13,12 @@ import (
 type generator struct {
 	*rand.Rand
 	Scenario
-	ttl     time.Duration
-	actions []*Action // each as often as it should be drawn
-	keys    []string
-	size    int
-	fencing float64 // the share of steps that use it
+	ttl      time.Duration
+	actions  []*Action // each as often as it should be drawn
+	keys     []string
+	size     int
+	resizing bool    // semaphores differ in size
+	fencing  float64 // the share of steps that use it
 }
 
 // Generate returns the scenario of a seed.
@@ -28,7 +29,7 @@ func Generate(seed uint64) Scenario {
 	g.Until = g.ttls(2, 5)
 	g.keys, g.size = []string{"a", "b", "c"}[:1+g.IntN(3)], 1+g.IntN(4)
 	if g.Servers == 1 {
-		g.fencing = pick(g, 0, 0.5, 1)
+		g.fencing, g.resizing = pick(g, 0, 0.5, 1), g.chance(0.4)
 	}
 	// Each run leaves some actions out, so that the rest meet each other more often.
 	for _, a := range actions {
@@ -58,7 +59,7 @@ func (g *generator) ttls(least, most float64) time.Duration {
 }
 
 func (g *generator) worker() Worker {
-	w := Worker{Options: Options{TTL: g.ttl, Fencing: g.fencing == 1}}
+	w := Worker{Options: Options{TTL: g.ttl, Fencing: g.fencing == 1, Resizing: g.resizing}}
 	if g.chance(0.3) {
 		w.Options.Poll = g.ttls(0.05, 1)
 	}
@@ -71,6 +72,7 @@ func (g *generator) worker() Worker {
 		steps := make([]Step, 12)
 		for i := range steps {
 			steps[i] = g.step(pick(g, g.actions...))
+			steps[i].Inner = g.inner(steps[i])
 		}
 		w.Routines = append(w.Routines, steps)
 	}
@@ -88,9 +90,18 @@ func (g *generator) step(action *Action) Step {
 	if g.chance(0.25) {
 		s.Timeout = g.ttls(0.0001, 2)
 	}
+	if s.Options.Stall > 0 {
+		s.Report, s.Reports = scale(s.Options.Stall, 0.2+0.7*g.Float64()), pick(g, 0, 1, 3, 1000)
+	}
+	if action == Watch {
+		s.Work = g.ttls(0.3, 3)
+	}
 	switch {
 	case action.mode == counting:
-		s.Keys, s.Size, s.Weight = []string{"s"}, g.size, 1+g.IntN(g.size)
+		if s.Keys, s.Size = []string{"s"}, g.size; g.resizing {
+			s.Size += g.IntN(3)
+		}
+		s.Weight = 1 + g.IntN(s.Size)
 	case action.mode != reading && g.Servers == 1 && g.chance(0.1):
 		s.Keys = []string{"s"}
 	case action.mode == exclusive && action != Write && g.chance(0.2):
@@ -98,7 +109,7 @@ func (g *generator) step(action *Action) Step {
 	case action.mode == exclusive && action != Write && action != resume:
 		s.Shared = g.chance(0.15)
 	}
-	if action == Lead && (s.Options.Fixed || s.Options.MaxHold > 0) {
+	if action == Lead && (s.Options.Fixed || s.Options.MaxHold > 0 || s.Options.Stall > 0) {
 		s.Timeout = g.ttls(0.5, 3) // no term might last for all of the work
 	}
 	if action == Detach {
@@ -108,6 +119,26 @@ func (g *generator) step(action *Action) Step {
 		}
 	}
 	return s
+}
+
+// inner sometimes returns a step to take under the outer one's hold, on its key.
+func (g *generator) inner(outer Step) *Step {
+	var action *Action
+	switch mode := outer.Action.mode; {
+	case mode == reading && g.chance(0.3):
+		action = pick(g, RLock, TryRLock, RDo, RDo, Write)
+	case mode == counting && g.chance(0.3):
+		action = pick(g, Acquire, TryAcquire, SemaphoreDo)
+	case mode == exclusive && outer.Action != Lead && !outer.Shared && g.chance(0.03):
+		action = pick(g, Lock, TryDo)
+	default:
+		return nil
+	}
+	s := g.step(action)
+	if s.Keys, s.Shared = outer.Keys[:1], false; action.mode == counting {
+		s.Size, s.Weight = outer.Size, 1+g.IntN(outer.Size)/2
+	}
+	return &s
 }
 
 func (g *generator) options() Options {
@@ -123,6 +154,12 @@ func (g *generator) options() Options {
 	}
 	if g.chance(0.1) {
 		o.MaxHold = g.ttls(0.05, 1.5)
+	}
+	if g.chance(0.12) {
+		o.MaxWait = g.ttls(0.001, 2)
+	}
+	if g.chance(0.12) {
+		o.Stall = g.ttls(0.02, 0.6)
 	}
 	return o
 }

@@ -14,6 +14,7 @@ type History struct {
 	Calls     []*Call // in order of beginning
 	Holds     []*Hold // in order of acquisition
 	Requests  []Request
+	Probes    []Probe
 	FaultsEnd time.Duration // when the last fault ended, and the last late packet arrived
 	End       time.Duration // when that had happened, and the last routine had finished
 
@@ -37,6 +38,7 @@ type Call struct {
 	Hold            *Hold           // what it got, if anything
 	Token           string          // what Release or Revoke named
 	State           watchlock.State // what Inspect saw
+	Sightings       []Sighting      // what Watch yielded
 
 	cancelled time.Duration // when its context was due to end
 	again     bool          // Lead is contending after a loss
@@ -50,6 +52,7 @@ type Hold struct {
 	Acquired time.Duration
 	Ended    time.Duration // when its context did, or its worker died
 	Cause    error
+	Reported []time.Duration // when its work called Progress
 
 	// These describe the Unlock, Release or Detach.
 	Unlocking, Unlocked time.Duration
@@ -57,6 +60,20 @@ type Hold struct {
 
 	over   bool // by Unlocking its context had ended with ErrLost, or its deadline had come
 	unseen bool // the result went to Lead, or the worker died first
+}
+
+// A Sighting is one result of Watch.
+type Sighting struct {
+	At    time.Duration
+	State watchlock.State
+	Err   error
+}
+
+// A Probe is one result of Health.
+type Probe struct {
+	At     time.Duration
+	Worker int
+	Err    error
 }
 
 // A Request is one command that a client sent, apart from its handshake.
@@ -128,6 +145,14 @@ func (c *Call) permits() (weight, size int) {
 		return c.Weight, c.Size
 	}
 	return 1, 1
+}
+
+// patience returns when WithMaxWait ends the call.
+func (c *Call) patience() time.Duration {
+	if c.Options.MaxWait == 0 || c.Action.mode == takesNothing || c.Action.persists || c.Action == resume {
+		return Never
+	}
+	return c.Began + c.Options.MaxWait
 }
 
 func (c *Call) excludes(other *Call) bool {

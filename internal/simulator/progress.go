@@ -101,7 +101,7 @@ func checkHandOffs(h *History, fail failFunc) {
 	}
 }
 
-// checkOrder: nobody overtakes a waiter that no fault has touched.
+// checkOrder: nobody but a nested call overtakes a waiter that no fault has touched.
 func checkOrder(h *History, fail failFunc) {
 	calls := h.queuers()
 	granted, queued := make([]time.Duration, len(calls)), make([]time.Duration, len(calls))
@@ -111,7 +111,7 @@ func checkOrder(h *History, fail failFunc) {
 	for i, first := range calls {
 		for j, second := range calls {
 			overtook := queued[i] < min(queued[j], granted[j]) && granted[j] < min(granted[i], first.Returned)
-			if overtook && first.sharesKey(second) && h.calm(first.Worker, first.Began, granted[j]) {
+			if overtook && second.outer == nil && first.sharesKey(second) && h.calm(first.Worker, first.Began, granted[j]) {
 				fail(granted[j], "%v overtook %v, which had queued at %v", second, first, queued[i])
 			}
 		}

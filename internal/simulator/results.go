@@ -51,14 +51,14 @@ func checkUnlock(h *History, fail failFunc) {
 // checkErrLocked: it means that somebody else held, was queued, or had left a key.
 func checkErrLocked(h *History, fail failFunc) {
 	for _, c := range h.Calls {
-		if !errors.Is(c.Err, watchlock.ErrLocked) {
+		if !errors.Is(c.Err, watchlock.ErrLocked) || errors.Is(c.Err, watchlock.ErrReentrant) {
 			continue
 		}
 		inRedis := slices.ContainsFunc(c.Keys, func(key string) bool { return h.ever(key, c.Began, c.Returned, c.blockedBy) > 0 })
 		atGate := c.Shared && slices.ContainsFunc(h.Calls, func(other *Call) bool {
 			return other != c && other.Label == c.Label && other.Began <= c.Began && other.finished() >= c.Began
 		})
-		if c.Action.waits || !inRedis && !atGate {
+		if c.Action.waits && c.Returned < c.patience() || !inRedis && !atGate {
 			fail(c.Returned, "%v had no reason to return: %v", c, c.Err)
 		}
 	}
@@ -104,13 +104,13 @@ func checkRelease(h *History, fail failFunc) {
 	}
 }
 
-// checkRevoke: nil means that a majority have the marker, and ErrNotHeld that the token did not hold the key.
+// checkRevoke: nil means that the token held the key and has left it, and ErrNotHeld that it did not hold it.
 func checkRevoke(h *History, fail failFunc) {
 	for _, c := range h.Calls {
-		marked := func(s state) bool { return s.holds(revoked + c.Token) }
+		held := func(s state) bool { return s.holds(c.Token, revoked+c.Token) }
 		switch {
 		case c.Action != Revoke:
-		case c.Err == nil && h.ever(c.Keys[0], c.Began, c.Returned, marked) < h.majority():
+		case c.Err == nil && (h.ever(c.Keys[0], c.Began, c.Returned, held) < h.majority() || !h.everLacked(c, c.Token)):
 			fail(c.Returned, "%v returned nil, but did not revoke %s", c, c.Token)
 		case errors.Is(c.Err, watchlock.ErrNotHeld) && !h.everLacked(c, c.Token, revoked+c.Token):
 			fail(c.Returned, "%v was refused, but %s held the key throughout", c, c.Token)
@@ -160,22 +160,28 @@ func checkInspect(h *History, fail failFunc) {
 		if c.Action != Inspect || c.Err != nil {
 			continue
 		}
-		shown := func(e entry) bool {
-			return slices.ContainsFunc(c.State.Holders, func(holder watchlock.Holder) bool {
-				return holder.Token == unrevoked(e.stored) && holder.Weight == e.weight
-			})
-		}
-		key, need := c.Keys[0], 1
+		need := 1
 		if len(c.State.Holders) == 0 {
 			need = h.majority()
 		}
-		// Shares expire one by one, so what it saw lies between two states.
-		covers := h.ever(key, c.Began, c.Returned, func(s state) bool { return count(s.holders, shown) >= len(c.State.Holders) })
-		within := h.ever(key, c.Began, c.Returned, func(s state) bool { return count(s.holders, shown) == len(s.holders) })
-		if min(covers, within) < need {
+		if h.stood(c.Keys[0], c.Began, c.Returned, c.State.Holders) < need {
 			fail(c.Returned, "%v shows holders that Redis did not have: %+v", c, c.State.Holders)
 		}
 	}
+}
+
+// stood counts the servers on which the key had just these holders at some time in the span.
+func (h *History) stood(key string, from, to time.Duration, holders []watchlock.Holder) int {
+	shown := func(e entry) bool {
+		return slices.ContainsFunc(holders, func(holder watchlock.Holder) bool {
+			return holder.Token == unrevoked(e.stored) && holder.Weight == e.weight &&
+				(holder.Status == watchlock.StatusRevoked) == strings.HasPrefix(e.stored, revoked)
+		})
+	}
+	// Shares expire one by one, so what was seen lies between two states.
+	covers := h.ever(key, from, to, func(s state) bool { return count(s.holders, shown) >= len(holders) })
+	within := h.ever(key, from, to, func(s state) bool { return count(s.holders, shown) == len(s.holders) })
+	return min(covers, within)
 }
 
 func count(entries []entry, test func(entry) bool) (n int) {

@@ -8,7 +8,7 @@ import (
 	"github.com/watchlock/watchlock"
 )
 
-// checkExclusion: a key has one writer, or readers, or no more permits out than its size.
+// checkExclusion: a key has one writer, or readers, or no more permits out than the largest size that its holders name.
 func checkExclusion(h *History, fail failFunc) {
 	var live []*Hold
 	for _, hold := range h.Holds {
@@ -22,10 +22,13 @@ func checkExclusion(h *History, fail failFunc) {
 			if !hold.Call.sharesKey(other.Call) {
 				continue
 			}
-			weight, _ := other.Call.permits()
-			if used += weight; used > size || hold.Call.excludes(other.Call) {
+			weight, otherSize := other.Call.permits()
+			if used, size = used+weight, max(size, otherSize); hold.Call.excludes(other.Call) {
 				fail(now, "%v entered beside %v", hold.Call, other.Call)
 			}
+		}
+		if used > size {
+			fail(now, "%v entered, and %d permits were out of %d", hold.Call, used, size)
 		}
 		live = append(live, hold)
 	}
@@ -115,9 +118,9 @@ func checkHoldLimits(h *History, fail failFunc) {
 
 // limit returns the latest time at which the hold's options let it end.
 func (hold *Hold) limit() time.Duration {
-	limit, o := Never, hold.Call.Options
+	limit, o := hold.stallsAt(), hold.Call.Options
 	if o.MaxHold > 0 {
-		limit = hold.Acquired + o.MaxHold
+		limit = min(limit, hold.Acquired+o.MaxHold)
 	}
 	if o.Fixed {
 		limit = min(limit, hold.Acquired+o.TTL-o.Grace)

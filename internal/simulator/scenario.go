@@ -46,10 +46,14 @@ type Step struct {
 	Shared       bool          // use the worker's one Mutex value for the keys, with the worker's options
 	Work         time.Duration // how long to hold the lock
 	Stubborn     bool          // the work ignores its context
+	Report       time.Duration // how often the work calls Progress, unless it is zero,
+	Reports      int           // and how many times before it hangs
+	Inner        *Step         // taken under the hold, before the work
 	Target       Target        // whose token Release or Revoke names
 	Resumes      []Delivery    // who gets the ticket of a Detach
 
 	ticket *ticket
+	outer  *Hold // of an inner step
 }
 
 // A Delivery hands a ticket to a worker, who resumes it in a new goroutine. The
@@ -73,8 +77,8 @@ const (
 
 // Options are the library's, as data that the checks can read.
 type Options struct {
-	TTL, Grace, Poll, MinHold, MaxHold  time.Duration
-	Fixed, Fencing, OwnTokens, Unqueued bool
+	TTL, Grace, Poll, MinHold, MaxHold, MaxWait, Stall time.Duration
+	Fixed, Fencing, OwnTokens, Unqueued, Resizing      bool
 }
 
 var defaultOptions = Options{TTL: 20 * time.Second, Grace: 2 * time.Second, Poll: time.Second}
@@ -85,7 +89,8 @@ func (o Options) over(base Options) Options {
 		TTL: cmp.Or(o.TTL, base.TTL), Grace: cmp.Or(o.Grace, o.TTL/10, base.Grace), Poll: cmp.Or(o.Poll, base.Poll),
 		MinHold: cmp.Or(o.MinHold, base.MinHold), MaxHold: cmp.Or(o.MaxHold, base.MaxHold),
 		Fixed: o.Fixed || base.Fixed, Fencing: o.Fencing || base.Fencing, OwnTokens: o.OwnTokens || base.OwnTokens,
-		Unqueued: o.Unqueued || base.Unqueued,
+		Unqueued: o.Unqueued || base.Unqueued, Resizing: o.Resizing || base.Resizing,
+		MaxWait: cmp.Or(o.MaxWait, base.MaxWait), Stall: cmp.Or(o.Stall, base.Stall),
 	}
 }
 
@@ -95,6 +100,10 @@ func (o Options) library(label string) []watchlock.Option {
 	opts := []watchlock.Option{
 		watchlock.WithLabel(label), watchlock.WithTTL(o.TTL), watchlock.WithGrace(o.Grace),
 		watchlock.WithPollInterval(o.Poll), watchlock.WithMinHold(o.MinHold), watchlock.WithMaxHold(o.MaxHold),
+		watchlock.WithMaxWait(o.MaxWait), watchlock.WithProgressTimeout(o.Stall),
+	}
+	if o.Resizing {
+		opts = append(opts, watchlock.WithResizing())
 	}
 	if o.Fixed {
 		opts = append(opts, watchlock.WithoutRenewal())
@@ -131,7 +140,7 @@ func (s *Scenario) steps() iter.Seq2[Step, Options] {
 		for id, worker := range s.Workers {
 			for _, routine := range worker.Routines {
 				for _, step := range routine {
-					if !visit(id, step) {
+					if !visit(id, step) || step.Inner != nil && !visit(id, *step.Inner) {
 						return
 					}
 					for _, d := range step.Resumes {

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/watchlock/watchlock"
 )
 
 var wire = flag.Bool("sim.wire", false, "print whole timelines, with every command and every packet that a fault strikes")
@@ -96,6 +98,9 @@ func (o Options) String() string {
 	}
 	add(o.MinHold > 0, "min "+o.MinHold.Round(time.Millisecond).String())
 	add(o.MaxHold > 0, "max "+o.MaxHold.Round(time.Millisecond).String())
+	add(o.MaxWait > 0, "wait "+o.MaxWait.Round(time.Millisecond).String())
+	add(o.Stall > 0, "stall "+o.Stall.Round(time.Millisecond).String())
+	add(o.Resizing, "resizing")
 	add(o.Fixed, "fixed")
 	add(o.Fencing, "fenced")
 	add(o.Unqueued, "unqueued")
@@ -134,9 +139,18 @@ func (s *snapshot) String() string {
 }
 
 type (
-	wireCommand []string
-	wireReply   string
+	wireCommand  []string
+	wireReply    string
+	shownHolders []watchlock.Holder
 )
+
+func (holders shownHolders) String() string {
+	var words []string
+	for _, holder := range holders {
+		words = append(words, holder.Token+" "+string(holder.Status))
+	}
+	return fmt.Sprint(words)
+}
 
 // String names a script by the first words of its source.
 func (c wireCommand) String() string {

@@ -80,11 +80,15 @@ func (t *turn) work(ctx context.Context, lease *watchlock.Lease) {
 		})
 	})
 
-	if t.call.Stubborn {
-		t.pause(t.worker.ctx, t.call.Work)
-	} else {
-		t.pause(ctx, t.call.Work)
+	if t.call.Inner != nil {
+		t.nest(hold, lease)
 	}
+	if t.call.Stubborn {
+		t.toil(t.worker.ctx, hold, lease)
+	} else {
+		t.toil(ctx, hold, lease)
+	}
+	t.probe()
 	over := isLost(context.Cause(lease.Context())) || !time.Now().Before(lease.Deadline())
 	t.record(func(now time.Duration) {
 		hold.Unlocking, hold.over = now, over
@@ -92,7 +96,47 @@ func (t *turn) work(ctx context.Context, lease *watchlock.Lease) {
 	})
 }
 
+// toil spends the step's work, and reports progress on the way.
+func (t *turn) toil(ctx context.Context, hold *Hold, lease *watchlock.Lease) {
+	c, end := hold.Call, t.now()+hold.Call.Work
+	for i := 0; i < c.Reports && t.now()+c.Report < end && ctx.Err() == nil; i++ {
+		t.pause(ctx, c.Report)
+		watchlock.Progress(lease.Context())
+		t.record(func(now time.Duration) { hold.Reported = append(hold.Reported, now) })
+	}
+	t.pause(ctx, end-t.now())
+}
+
+// nest takes the inner step. Its context comes from the lease, but does not end with it.
+func (t *turn) nest(hold *Hold, lease *watchlock.Lease) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(lease.Context()))
+	defer cancel()
+	defer context.AfterFunc(t.worker.ctx, cancel)()
+	inner := *t.call.Inner
+	inner.outer = hold
+	t.perform(ctx, inner, t.call.Label+"i")
+}
+
+func (t *turn) probe() {
+	err := t.locks.Health()
+	t.record(func(now time.Duration) { t.Probes = append(t.Probes, Probe{now, t.id, err}) })
+}
+
+func (t *turn) watch() {
+	ctx, cancel := context.WithTimeout(t.ctx, t.call.Work)
+	defer cancel()
+	t.record(func(now time.Duration) { t.call.cancelled = min(t.call.cancelled, now+t.call.Work) })
+	for state, err := range t.locks.Watch(ctx, t.call.Keys[0]) {
+		t.record(func(now time.Duration) {
+			t.call.Sightings = append(t.call.Sightings, Sighting{now, state, err})
+			t.note(t.worker, false, "%v sees %v, %v", t.call, shownHolders(state.Holders), err)
+		})
+	}
+	t.returned(nil)
+}
+
 func (t *turn) unlocked(err error) {
+	t.probe()
 	t.record(func(now time.Duration) {
 		t.call.Hold.Unlocked, t.call.Hold.Err = now, err
 		t.note(t.worker, false, "%v has let go: %v", t.call, err)

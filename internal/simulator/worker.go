@@ -124,20 +124,20 @@ func (k *worker) spawn(name string, steps []Step) {
 			if k.ctx.Err() != nil || k.Until > 0 && k.now() > k.Until {
 				return
 			}
-			k.perform(step, fmt.Sprintf("%s.%d", name, i))
+			k.perform(k.ctx, step, fmt.Sprintf("%s.%d", name, i))
 		}
 	}()
 }
 
-func (k *worker) perform(step Step, label string) {
-	t := &turn{worker: k, ctx: k.ctx}
+func (k *worker) perform(ctx context.Context, step Step, label string) {
+	t := &turn{worker: k, ctx: ctx}
 	call := Call{Step: step, Worker: k.id, Label: label, Options: step.Options.over(k.options), cancelled: Never}
 	if step.Shared {
 		call.Label, call.Options = fmt.Sprintf("w%d.%s", k.id, strings.Join(step.Keys, "")), k.options
 	}
 	if step.Timeout > 0 {
 		var cancel context.CancelFunc
-		t.ctx, cancel = context.WithTimeout(k.ctx, step.Timeout)
+		t.ctx, cancel = context.WithTimeout(ctx, step.Timeout)
 		defer cancel()
 		call.cancelled = k.now() + step.Timeout
 	}
