@@ -199,7 +199,8 @@ func (t transaction) judge(result txResult) (_ txResult, over bool) {
 		result.err = t.lease.endedBy() // the holder may have let go in the meantime
 	case redis.HasErrorPrefix(err, "CROSSSLOT "):
 		result.err = errOtherSlot
-	case failure == claim.Permanent || errors.Is(err, errOtherSlot) || unencodable(err):
+	case failure == claim.Permanent || errors.Is(err, errOtherSlot) || unencodable(err) ||
+		redis.HasErrorPrefix(err, "EXECABORT Transaction discarded because of: NOPERM "): // the ACL refuses EXEC itself
 		result.err = fmt.Errorf("the transaction did not run: %w", err)
 	case failure == claim.Lasting:
 		result.err = outageError{fmt.Errorf("the transaction did not run: %w", err)}
