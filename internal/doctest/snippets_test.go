@@ -27,6 +27,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"` + module + `"
+	"` + module + `/jobs"
 	"` + module + `/watchlocktest"
 )
 
@@ -38,6 +39,7 @@ var (
 	work  func(context.Context) error
 
 	_, _, _, _, _ = errors.Is, slog.Info, testing.Short, time.Now, watchlocktest.New
+	_ = jobs.Once
 )
 `
 
