@@ -32,7 +32,7 @@ func (r *request) acquireUnlessSignalled(ctx context.Context, d *endpoint.Deploy
 	}
 	cancel()
 	if <-done; err == nil {
-		_ = lease.Release(ctx) // if this fails, the lock lapses
+		_ = r.release(ctx, lease, false) // if this fails, the lock lapses
 	}
 	return nil, sig, nil
 }
@@ -44,6 +44,9 @@ const retryPause = 250 * time.Millisecond
 func (r *request) acquire(ctx context.Context, d *endpoint.Deployment) (*watchlock.Lease, error) {
 	if d.IsQuorum() && (r.shared || r.limit > 0) {
 		return nil, errors.New("--shared and --limit do not work on a quorum")
+	}
+	if d.IsQuorum() && r.once.Duration > 0 {
+		return nil, errors.New("--once does not work on a quorum")
 	}
 	began := time.Now()
 	waitCtx := ctx
@@ -143,6 +146,8 @@ func (r *request) take(ctx context.Context, d *endpoint.Deployment, wait bool) (
 		options = append(options, watchlock.WithFencing())
 	}
 	switch {
+	case r.once.Duration > 0:
+		return r.takeOnce(ctx, d, wait, options)
 	case r.limit > 0 && wait:
 		return d.Locks.Semaphore(r.key, r.limit, options...).Acquire(ctx, 1)
 	case r.limit > 0:

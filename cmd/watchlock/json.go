@@ -25,6 +25,7 @@ type holderJSON struct {
 	Label      string           `json:"label"`
 	LabelBytes []byte           `json:"label_base64,omitempty"`
 	Asked      time.Time        `json:"asked,omitzero"`
+	Since      time.Time        `json:"since,omitzero"`
 	Status     watchlock.Status `json:"status"`
 	Weight     int              `json:"weight"`
 	TTL        int64            `json:"ttl_ms"`
@@ -46,7 +47,7 @@ func newLockJSON(state watchlock.State) lockJSON {
 }
 
 func newHolderJSON(h watchlock.Holder) holderJSON {
-	j := holderJSON{Asked: h.Asked.UTC(), Status: h.Status, Weight: h.Weight, TTL: h.TTL.Milliseconds()}
+	j := holderJSON{Asked: h.Asked.UTC(), Since: h.Since.UTC(), Status: h.Status, Weight: h.Weight, TTL: h.TTL.Milliseconds()}
 	j.Token, j.TokenBytes = jsonText(h.Token)
 	j.Label, j.LabelBytes = jsonText(h.Label)
 	return j

@@ -20,6 +20,8 @@ type request struct {
 	limit             int
 	ttl, grace        durationFlag
 	minHold, maxHold  durationFlag
+	once              durationFlag               // how long a success is kept; zero without --once
+	finishOnce        func(succeeded bool) error // set while a hold under --once lasts
 
 	nonblock, standby, verbose bool
 	wait                       durationFlag // zero for no limit
@@ -64,6 +66,10 @@ func (r *request) settle(flags *pflag.FlagSet) error {
 		return errors.New("--shared, --exclusive and --limit are different kinds of lock: choose one")
 	case given("label") && (r.label == "" || len(r.label) > limits.MaxLabelBytes || strings.ContainsFunc(r.label, unicode.IsControl)):
 		return fmt.Errorf("--label must have 1 to %d bytes, and no control character", limits.MaxLabelBytes)
+	case given("once") && r.once.Duration < limits.MinDuration:
+		return fmt.Errorf("--once must be at least %v", limits.MinDuration)
+	case given("once") && (r.shared || given("limit") || given("min-hold")):
+		return errors.New("--once does not go with --shared, --limit or --min-hold")
 	case r.ttl.Duration < limits.MinTTL:
 		return errShortTTL
 	case tooShort(r.minHold) || tooShort(r.maxHold):

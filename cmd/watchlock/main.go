@@ -55,7 +55,8 @@ in the variable.`,
 	flags.StringVar(&config.TLSCert, "tls-cert", "", "a PEM `FILE` with the client's certificate (default $WATCHLOCK_TLS_CERT)")
 	flags.StringVar(&config.TLSKey, "tls-key", "", "a PEM `FILE` with its key, unless that is in the same file (default $WATCHLOCK_TLS_KEY)")
 	root.AddCommand(newRunCommand(config), newAcquireCommand(config), newReleaseCommand(config),
-		newStatusCommand(config), newListCommand(config), newRevokeCommand(config), newDoctorCommand(config))
+		newStatusCommand(config), newListCommand(config), newWatchCommand(config),
+		newRevokeCommand(config), newDoctorCommand(config))
 	addCompletion(root)
 	return root
 }

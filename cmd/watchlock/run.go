@@ -31,7 +31,7 @@ The exit status is the command's, or:
    64  bad usage                      126  the command cannot be run
    69  Redis failed or refused        127  the command was not found`,
 		Example: `  watchlock run db:migrate -- ./migrate up
-  watchlock run -n -E 0 --min-hold 1m cron:report -- ./report
+  watchlock run --once 1h cron:report -- ./report
   watchlock run --standby scheduler -- ./scheduler`,
 		Args: j.parse,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -72,8 +72,8 @@ func (j *job) runOnce(ctx context.Context, d *endpoint.Deployment, supervisor *s
 
 	var released error
 	command := supervise.Command{Path: path, Args: j.command, Env: environment(lease), Grace: j.grace.Duration}
-	result, err := supervisor.Run(command, lease, func() (lost bool) {
-		released = lease.Release(ctx)
+	result, err := supervisor.Run(command, lease, func(succeeded bool) (lost bool) {
+		released = j.release(ctx, lease, succeeded)
 		return errors.Is(released, watchlock.ErrLost)
 	})
 	if result.Overdue && !errors.Is(released, watchlock.ErrLost) {

@@ -22,6 +22,7 @@ func (j *job) declareFlags(flags *pflag.FlagSet) {
 	j.request.declareFlags(flags)
 	flags.StringVarP(&j.script, "command", "c", "", "run this `TEXT` with $SHELL, or else /bin/sh, in place of a COMMAND")
 	flags.BoolVar(&j.standby, "standby", false, "wait through any outage, and after a loss contend and run again")
+	flags.Var(&j.once, "once", "do not run the command if it has succeeded, on any host, within this long")
 	flags.Var(&j.grace, "grace", "the time in which the command is stopped after a loss (default ttl/10)")
 	flags.Var(&j.minHold, "min-hold", "keep the lock taken this long, even if the command ends sooner")
 	flags.Var(&j.maxHold, "max-hold", "stop the command, as after a loss, once it has held the lock this long")

@@ -3,6 +3,7 @@ package main
 import (
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -45,6 +46,11 @@ It scans the whole keyspace, and shows only locks in watchlock's own format.`,
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON array")
 	label := cmd.Flags().String("label", "*", "show only locks with a holder or waiter whose label matches `PATTERN`, in which * is any text")
+	var olderThan durationFlag
+	cmd.Flags().Var(&olderThan, "older-than", "show only locks with a holder or waiter that has held or waited for this long")
+	wanted := func(h watchlock.Holder) bool {
+		return matches(*label, h.Label) && (olderThan.Duration == 0 || !h.Since.IsZero() && time.Since(h.Since) >= olderThan.Duration)
+	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		return withDeployment(config, func(d *endpoint.Deployment) error {
 			if err := d.CheckScan(cmd.Context()); err != nil {
@@ -55,7 +61,7 @@ It scans the whole keyspace, and shows only locks in watchlock's own format.`,
 				if err != nil {
 					return unavailable(d, err)
 				}
-				if slices.ContainsFunc(slices.Concat(state.Holders, state.Waiters), func(h watchlock.Holder) bool { return matches(*label, h.Label) }) {
+				if slices.ContainsFunc(slices.Concat(state.Holders, state.Waiters), wanted) {
 					states = append(states, state)
 				}
 			}

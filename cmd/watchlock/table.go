@@ -15,7 +15,7 @@ const blank = "-"
 
 // lockTable has a row for each holder and waiter.
 func lockTable(states ...watchlock.State) string {
-	rows := [][]string{{"KEY", "KIND", "STATUS", "PERMITS", "LABEL", "ASKED", "TTL", "TOKEN"}}
+	rows := [][]string{{"KEY", "KIND", "STATUS", "PERMITS", "LABEL", "ASKED", "TTL", "TOKEN", "AGE"}}
 	for _, state := range states {
 		key, kind := quote(state.Key), string(state.Kind)
 		if len(state.Holders) == 0 {
@@ -23,7 +23,7 @@ func lockTable(states ...watchlock.State) string {
 			if state.Kind != watchlock.KindFree {
 				ttl = timeLeft(state.TTL)
 			}
-			rows = append(rows, []string{key, kind, blank, blank, blank, blank, ttl, blank})
+			rows = append(rows, []string{key, kind, blank, blank, blank, blank, ttl, blank, blank})
 		}
 		for _, h := range slices.Concat(state.Holders, state.Waiters) {
 			permits, label, asked := blank, blank, blank
@@ -33,10 +33,18 @@ func lockTable(states ...watchlock.State) string {
 			if !h.Asked.IsZero() {
 				label, asked = quote(h.Label), h.Asked.UTC().Format(time.RFC3339)
 			}
-			rows = append(rows, []string{key, kind, string(h.Status), permits, label, asked, timeLeft(h.TTL), quote(h.Token)})
+			rows = append(rows, []string{key, kind, string(h.Status), permits, label, asked, timeLeft(h.TTL), quote(h.Token), age(h)})
 		}
 	}
 	return table(rows)
+}
+
+// age is how long h has held the lock, or waited for it.
+func age(h watchlock.Holder) string {
+	if h.Since.IsZero() {
+		return blank
+	}
+	return max(time.Since(h.Since), 0).Round(time.Second).String()
 }
 
 func timeLeft(ttl time.Duration) string {

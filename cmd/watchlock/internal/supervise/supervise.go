@@ -40,3 +40,6 @@ type Result struct {
 	Interrupted bool // a signal asked watchlock to end
 	Overdue     bool // it was killed because no renewal was heard of in time
 }
+
+// succeeded is false for a command that was asked to stop, whatever its status.
+func (r Result) succeeded() bool { return r == Result{} }

@@ -68,13 +68,13 @@ func (s *Supervisor) Cancel(sig os.Signal) int {
 // Run runs cmd until all that the lock covers has ended, and stops it within the
 // grace if the lease ends first. It then calls release, also if cmd could not be
 // started. If release reports a loss, background jobs are stopped too.
-func (s *Supervisor) Run(cmd Command, lease Lease, release func() (lost bool)) (Result, error) {
+func (s *Supervisor) Run(cmd Command, lease Lease, release func(succeeded bool) (lost bool)) (Result, error) {
 	c := &child{lease: lease, say: s.say, signals: s.signals, terminal: openTerminal()}
 	s.last = c
 	c.watchJobControl()
 	err := c.run(cmd)
 	c.endJobControl()
-	if lost := release(); lost && err == nil && !c.stopping {
+	if lost := release(err == nil && c.result.succeeded()); lost && err == nil && !c.stopping {
 		c.stop()
 		c.await()
 	}

@@ -35,15 +35,15 @@ func (s *Supervisor) Cancel(sig os.Signal) int { return signalStatusBase + int(s
 // Run runs cmd to its end, and ends all of its processes if the lease ends first.
 // It then calls release, also if cmd could not be started. If release reports a
 // loss, background processes are ended too.
-func (s *Supervisor) Run(cmd Command, lease Lease, release func() (lost bool)) (Result, error) {
+func (s *Supervisor) Run(cmd Command, lease Lease, release func(succeeded bool) (lost bool)) (Result, error) {
 	job, err := newJobObject()
 	if err != nil {
-		release()
+		release(false)
 		return Result{}, fmt.Errorf("making a job object: %w", err)
 	}
 	defer job.close()
 	result, err := s.run(cmd, lease, job)
-	if lost := release(); lost {
+	if lost := release(err == nil && result.succeeded()); lost {
 		job.terminate()
 	}
 	return result, err
