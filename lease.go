@@ -40,7 +40,7 @@ type Lease struct {
 	cancel     context.CancelCauseFunc
 	cancelWork context.CancelCauseFunc // ends the context that Do gave out
 	timer      *time.Timer             // ends the lease at its deadline, whatever the network does
-	timerAt    time.Time
+	timerAt    time.Time               // zero while the timer is not set
 }
 
 // A lease only ever moves forward through its phases, and may skip some.
@@ -237,7 +237,11 @@ func (l *Lease) confirm(h *hold, sent time.Time) error {
 		}
 	}
 	h.renewed, h.lastErr = sent, nil
-	l.wakeBy(l.deadlineOf(h))
+	if len(l.holds) == 1 {
+		l.resetTimer()
+	} else {
+		l.wakeBy(l.deadlineOf(h))
+	}
 
 	regainIn := h.claim.Regain(max(l.lock.ttl, l.keepUntil.Sub(now)))
 	if !l.lock.manager.watchdog.confirmed(h, now, sent, regainIn) {
@@ -277,16 +281,23 @@ func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
 // asking it: through a context, an observer or Health. It needs l.mu.
 func (l *Lease) startTimer() {
 	if l.timer == nil && l.phase < ended {
-		l.timerAt = time.Now().Add(protocol.Never)
 		l.timer = time.AfterFunc(protocol.Never, l.checkDeadline)
+		l.resetTimer()
+	}
+}
+
+// resetTimer sets the timer, if there is one, for the deadline. It needs l.mu.
+func (l *Lease) resetTimer() {
+	if l.timer != nil {
+		l.timerAt = time.Time{}
 		l.wakeBy(l.deadline())
 	}
 }
 
-// wakeBy only ever brings the timer forward. A renewal leaves it alone, and the
-// timer finds the new deadline when it fires. It needs l.mu.
+// wakeBy only ever brings the timer forward. That is enough for a lease of many
+// keys, whose timer finds the true deadline when it fires. It needs l.mu.
 func (l *Lease) wakeBy(deadline time.Time) {
-	if l.timer != nil && !deadline.IsZero() && deadline.Before(l.timerAt) {
+	if l.timer != nil && !deadline.IsZero() && (l.timerAt.IsZero() || deadline.Before(l.timerAt)) {
 		l.timerAt = deadline
 		l.timer.Reset(time.Until(deadline))
 	}
@@ -296,8 +307,7 @@ func (l *Lease) checkDeadline() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.endIfExpired(time.Now()); l.phase < ended {
-		l.timerAt = time.Now().Add(protocol.Never)
-		l.wakeBy(l.deadline())
+		l.resetTimer()
 	}
 }
 
