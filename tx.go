@@ -5,10 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/url"
 	"reflect"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -40,30 +38,7 @@ const maxTxPause = 100 * time.Millisecond
 // DataKey returns a key for the data called name that goes with the lock at key.
 // It begins with key, and lies in the same cluster slot whatever braces either has,
 // so [Lease.Tx] can use it. The result will be the same in every later release.
-func DataKey(key, name string) string {
-	role := "data:" + url.PathEscape(name) // a brace could make a hash tag
-	if prefix, tagged := strings.CutSuffix(keyname.Queue(key), "queue"); tagged {
-		return prefix + role
-	}
-	// Stray braces spoil any tag, so a number at the end steers the name into the slot.
-	prefix := key + ":watchlock:" + role + ":"
-	slot, start := checksum(0, key)%16384, checksum(0, prefix)
-	for n := 0; ; n++ {
-		if suffix := strconv.Itoa(n); checksum(start, suffix)%16384 == slot {
-			return prefix + suffix
-		}
-	}
-}
-
-// checksum continues Redis Cluster's CRC-16.
-func checksum(sum uint16, text string) uint16 {
-	for _, b := range []byte(text) {
-		for bit := 7; bit >= 0; bit-- {
-			sum = sum<<1 ^ (sum>>15^uint16(b>>bit&1))*0x1021
-		}
-	}
-	return sum
-}
+func DataKey(key, name string) string { return keyname.Data(key, name) }
 
 // A transaction is one call of Lease.Tx. Each try has one connection, and sends:
 //

@@ -147,7 +147,21 @@ func (ws *watches) run(ctx context.Context, f *feed) {
 		// to them. A second look sees past that, without waiting for a frozen one.
 		next.state, next.err = inspect(ctx, l.manager, l.keys[0], look{watch: request, hasty: true})
 		if errors.Is(next.err, errUndecided) {
-			next.state, next.err = inspect(ctx, l.manager, l.keys[0], look{watch: request, shown: &last.state})
+			patient, stop := context.WithCancel(ctx)
+			woken := make(chan bool, 1)
+			l.manager.tasks.Go(func() {
+				select {
+				case <-f.wake: // the change has reached another server
+					stop()
+					woken <- true
+				case <-patient.Done():
+					woken <- false
+				}
+			})
+			next.state, next.err = inspect(patient, l.manager, l.keys[0], look{watch: request, shown: &last.state})
+			if stop(); <-woken {
+				continue
+			}
 		}
 		if ctx.Err() != nil {
 			return

@@ -111,7 +111,7 @@ end
 local kind = redis.call('TYPE', key).ok
 if kind == 'string' and redis.call('STRLEN', key) <= 1100 then
   content = {redis.call('GET', key)}
-  read_start(content[1])
+  if content[1] then read_start(content[1]) end
 elseif kind == 'zset' and score(key, SIZE) then
   if skip then read_page_of_shares() else content = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES') end
 end
@@ -119,4 +119,6 @@ if queue then
   if skip then read_page_of_places() else places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf') end
 end
 local next_page = skip and (more and from_expiry .. ' ' .. skip .. ' ' .. after_arrival or '')
-return {kind, redis.call('PTTL', key), now(), content, places, next_page, skip and starts}
+local left = redis.call('PTTL', key)
+if left == -2 then kind, content, starts = 'none', {}, {} end -- some servers let a key expire in mid-script
+return {kind, left, now(), content, places, next_page, skip and starts}

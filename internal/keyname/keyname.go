@@ -6,6 +6,7 @@
 package keyname
 
 import (
+	"net/url"
 	"strconv"
 	"strings"
 )
@@ -17,6 +18,20 @@ func Queue(key string) string { return helper(key, "queue") }
 
 // Fence returns the key of the lock's fencing counter.
 func Fence(key string) string { return helper(key, "fence") }
+
+// Data returns the key of the user's data called name, which goes with the lock.
+func Data(key, name string) string {
+	return helper(key, "data:"+url.PathEscape(name)) // a brace could make a hash tag
+}
+
+// Slot returns the Redis Cluster slot of key: a hash of its hash tag, or of all of it.
+func Slot(key string) int {
+	if hasHashTag(key) {
+		_, key, _ = strings.Cut(key, "{")
+		key, _, _ = strings.Cut(key, "}")
+	}
+	return int(crc16(0, key) % slots)
+}
 
 func helper(key, role string) string {
 	switch {
@@ -50,10 +65,9 @@ func suffixForSlot(name string, slot uint16) int {
 // crc16 continues the CRC-16/XMODEM checksum that Redis Cluster hashes keys with.
 func crc16(crc uint16, text string) uint16 {
 	for i := range len(text) {
-		crc ^= uint16(text[i]) << 8
-		for range 8 {
-			crc = crc<<1 ^ (crc>>15)*0x1021
-		}
+		x := crc>>8 ^ uint16(text[i])
+		x ^= x >> 4
+		crc = crc<<8 ^ x<<12 ^ x<<5 ^ x
 	}
 	return crc
 }
