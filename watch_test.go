@@ -347,6 +347,26 @@ func TestWatchLeavesNoKeyAndOnlyWatchedKeysArePublished(t *testing.T) {
 	})
 }
 
+func TestWatchOnAQuorumIsNotHeldUpByAFrozenServer(t *testing.T) {
+	inQuorumBubble(t, func(f *fixture) {
+		m, proxies := f.newProxiedQuorum()
+		holders, holderProxies := f.newProxiedQuorum(watchlock.WithLabel("a"))
+		w := f.follow(m, f.key)
+		w.await("free")
+		proxies[0].Blackhole(true)
+		holderProxies[1].Delay(5 * time.Millisecond) // so that the other two disagree at first
+		for range 5 {
+			mu := f.mustLock(holders.Mutex(f.key))
+			w.await("mutex a:holding")
+			f.sleep(1700 * time.Millisecond)
+			f.requireNoError(mu.Unlock(f.ctx))
+			w.await("free")
+			f.sleep(700 * time.Millisecond)
+		}
+		f.require(len(w.history()) == 11, "the watch yielded %q", w.history())
+	})
+}
+
 func TestWatchOnAQuorumDoesNotGoBackToALeftoverToken(t *testing.T) {
 	for _, frozen := range []bool{false, true} {
 		inQuorumBubble(t, func(f *fixture) {
