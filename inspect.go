@@ -1,6 +1,7 @@
 package watchlock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,22 +17,20 @@ import (
 
 var inspectScript = batch.NewScript(scripts.Inspect)
 
-// errUndecided is the result of a hasty look at a quorum whose servers disagree.
+// errUndecided is the result of a watch's look at a quorum whose servers disagree.
 var errUndecided = errors.New("the servers disagree")
 
 // A look is what a watch adds to an inspection.
 type look struct {
 	watch protocol.Watch
-	hasty bool   // if a majority answer without agreeing, wait only briefly for the rest
-	shown *State // if no majority agree, keep to this for as long as some server has it
+	// If tieWait is set, a majority that answer without agreeing get only so long
+	// for the rest to settle the matter, and otherwise the result is errUndecided.
+	tieWait time.Duration
+	shown   *State // if no majority agree, keep to this for as long as some server has it
 }
 
 // inspect asks every server, and returns as soon as a majority agree.
 func inspect(ctx context.Context, m *Manager, keys protocol.Keys, how look) (State, error) {
-	tieWait := m.defaults.longTieWait()
-	if how.hasty {
-		tieWait = firstTieWait
-	}
 	type result struct {
 		snapshot protocol.Snapshot
 		err      error
@@ -59,7 +58,7 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys, how look) (Sta
 			return state, nil
 		}
 		if len(seen) == m.servers.Rule.Need {
-			defer time.AfterFunc(tieWait, stop).Stop()
+			defer time.AfterFunc(cmp.Or(how.tieWait, m.defaults.longTieWait()), stop).Stop()
 		}
 	}
 	switch {
@@ -69,7 +68,7 @@ func inspect(ctx context.Context, m *Manager, keys protocol.Keys, how look) (Sta
 		return State{}, contextError(ctx)
 	case len(seen) < m.servers.Rule.Need:
 		return State{}, fmt.Errorf("inspecting: %w", failure)
-	case how.hasty:
+	case how.tieWait > 0:
 		return State{}, errUndecided
 	}
 	if i := slices.IndexFunc(seen, func(s State) bool { return how.shown != nil && sameHolders(s, *how.shown) }); i >= 0 {

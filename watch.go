@@ -143,27 +143,7 @@ func (ws *watches) run(ctx context.Context, f *feed) {
 		next, last := reading{number: f.begun}, f.latest
 		ws.mu.Unlock()
 		began := time.Now()
-		// A quorum's servers often disagree for a moment, while a change is on its way
-		// to them. A second look sees past that, without waiting for a frozen one.
-		next.state, next.err = inspect(ctx, l.manager, l.keys[0], look{watch: request, hasty: true})
-		if errors.Is(next.err, errUndecided) {
-			patient, stop := context.WithCancel(ctx)
-			woken := make(chan bool, 1)
-			l.manager.tasks.Go(func() {
-				select {
-				case <-f.wake: // the change has reached another server
-					stop()
-					woken <- true
-				case <-patient.Done():
-					woken <- false
-				}
-			})
-			next.state, next.err = inspect(patient, l.manager, l.keys[0], look{watch: request, shown: &last.state})
-			if stop(); <-woken {
-				continue
-			}
-		}
-		if ctx.Err() != nil {
+		if next.state, next.err = lookPastDisagreement(ctx, f, look{watch: request, shown: &last.state}); ctx.Err() != nil {
 			return
 		}
 		ws.mu.Lock()
@@ -182,6 +162,28 @@ func (ws *watches) run(ctx context.Context, f *feed) {
 		case <-time.After(pause):
 		case <-ctx.Done():
 			return
+		}
+	}
+}
+
+// lookPastDisagreement inspects f's key. A quorum's servers often disagree for a
+// moment, while a change is on its way to them. To report what a minority shows then
+// could take the watch backwards, so it looks again, and waits longer for a slow
+// server each time. It takes a minority's word only once the disagreement has lasted.
+func lookPastDisagreement(ctx context.Context, f *feed, how look) (State, error) {
+	l := f.lock
+	for began := time.Now(); ; {
+		if how.tieWait = max(time.Since(began)/2, firstTieWait); time.Since(began) >= l.longTieWait() {
+			how.tieWait = 0
+		}
+		state, err := inspect(ctx, l.manager, l.keys[0], how)
+		if !errors.Is(err, errUndecided) {
+			return state, err
+		}
+		select {
+		case <-f.wake:
+		case <-time.After(how.tieWait):
+		case <-ctx.Done():
 		}
 	}
 }

@@ -43,8 +43,17 @@ local function add(list, member, value)
   list[#list + 1] = value
 end
 
+-- Most locks have no starts and no weights, and are spared a lookup for each holder.
+local any_starts = queue and redis.call('ZRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS), 'LIMIT', 0, 1)[1]
+
+local function any_weights()
+  for _, member in ipairs(redis.call('ZRANGEBYSCORE', key, '-inf', -2, 'LIMIT', 0, 3)) do
+    if member ~= SIZE and member ~= USED then return true end
+  end
+end
+
 local function read_start(holder)
-  local noted = queue and score(queue, STARTED .. string.gsub(holder, '^watchlock:revoked:', ''))
+  local noted = any_starts and score(queue, STARTED .. string.gsub(holder, '^watchlock:revoked:', ''))
   if noted then add(starts, holder, int(-noted - STARTS)) end
 end
 
@@ -53,13 +62,14 @@ local function read_page_of_shares()
   if tonumber(from_expiry) < now() then from_expiry, skip = int(now()), 0 end
   local shares = redis.call('ZRANGEBYSCORE', key, from_expiry, '+inf', 'WITHSCORES', 'LIMIT', skip, PAGE)
   add(content, SIZE, redis.call('ZSCORE', key, SIZE))
+  local weighted = any_weights()
   for i = 1, #shares, 2 do
-    local token, expiry = shares[i], int(tonumber(shares[i + 1]))
-    local weight = redis.call('ZSCORE', key, WEIGHT .. token)
+    local token, expiry = shares[i], shares[i + 1]
+    local weight = weighted and redis.call('ZSCORE', key, WEIGHT .. token)
     if weight then add(content, WEIGHT .. token, weight) end
     add(content, token, expiry)
     read_start(token)
-    from_expiry, skip = expiry, expiry == from_expiry and skip + 1 or 1
+    from_expiry, skip = expiry, tonumber(expiry) == tonumber(from_expiry) and skip + 1 or 1
   end
   more = more or #shares == 2 * PAGE
 end
@@ -82,7 +92,7 @@ end
 if queue then
   if skip then read_page_of_places() else places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf') end
 end
-local next_page = skip and (more and from_expiry .. ' ' .. skip .. ' ' .. after_arrival or '')
+local next_page = skip and (more and int(tonumber(from_expiry)) .. ' ' .. skip .. ' ' .. after_arrival or '')
 local left = redis.call('PTTL', key)
 if left == -2 then kind, content, starts = 'none', {}, {} end -- some servers let a key expire in mid-script
 return {kind, left, now(), content, places, next_page, skip and starts}
