@@ -218,7 +218,9 @@ func (c *call) mark(keys protocol.Keys, marker string, swap protocol.Acquire) (b
 	}
 	marked := c.claimOn(keys.WithoutFence(), marker)
 	reply, err := c.repeat(useBy, func(done func(claim.Reply)) {
-		marked.Acquire(claim.Acquire{Acquire: swap, Marking: true}, done)
+		// On a quorum, one server's marker can make an evicted holder unlock the others
+		// first. Only that server's reply then shows that the eviction worked.
+		marked.Acquire(claim.Acquire{Acquire: swap, Marking: true, Counting: claim.Counting{WaitForAll: swap.Evict}}, done)
 	})
 	return reply.Outcome == vote.Won, err
 }

@@ -17,9 +17,8 @@ var errNoSuchHolder = fmt.Errorf("%w by that token", ErrNotHeld)
 // An eviction is an operator's call against somebody else's hold.
 type eviction struct {
 	call
-	keys    protocol.Keys
-	token   string
-	divided bool // the check found no majority for or against the token
+	keys  protocol.Keys
+	token string
 }
 
 // evict runs act if token holds key. The check comes first for two reasons. A
@@ -51,7 +50,6 @@ func (e *eviction) check() error {
 		holder.Check(claim.Counting{TieWait: e.lock.longTieWait()}, done)
 	})
 	e.mayHaveRun = false // a check has no effect to be in doubt about
-	e.divided = reply.Outcome == vote.Split
 	if reply.Outcome == vote.Lost {
 		return errNoSuchHolder
 	}
@@ -91,8 +89,7 @@ func (e *eviction) revoke() error {
 		return fmt.Errorf("the hold may have been revoked: %w", err)
 	case err != nil:
 		return err
-	// On a quorum the nearest server's marker can make the holder unlock before the others have one.
-	case !marked && !e.mayHaveRun && !e.lock.manager.quorum, !marked && e.divided:
+	case !marked && !e.mayHaveRun:
 		return errNoSuchHolder
 	}
 	return nil // if the marker is gone too, the holder has already unlocked or lapsed

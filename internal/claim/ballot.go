@@ -136,7 +136,7 @@ func (b ballot) sum(outcome vote.Outcome) Reply {
 	var failures []Reply
 	for _, reply := range b.replies {
 		sum.Revoked = sum.Revoked || reply.Revoked
-		sum.MayHaveRun = sum.MayHaveRun || reply.MayHaveRun
+		sum.MayHaveRun = sum.MayHaveRun || reply.MayHaveRun || reply.OK && !sum.OK
 		switch reply.Outcome {
 		case vote.Lost:
 			sum.RetryIn = min(sum.RetryIn, reply.RetryIn)
