@@ -13,6 +13,7 @@ type Action struct {
 	mode     mode
 	waits    bool // for a holder
 	persists bool // it contends again after a loss or an outage
+	service  bool // it takes its locks out of sight, and has checks of its own
 	run      func(*turn)
 }
 
@@ -84,6 +85,14 @@ var (
 		t.record(func(now time.Duration) { t.closed = min(t.closed, now) })
 		t.returned(t.locks.Close())
 	}}
+)
+
+// The services. Every and Shards go on until the step's timeout. The keys of Shards
+// are those of its shards, each of which takes the step's work to stop.
+var (
+	Once   = &Action{Name: "Once", service: true, run: (*turn).once}
+	Every  = &Action{Name: "Every", service: true, run: (*turn).every}
+	Shards = &Action{Name: "Shards", service: true, run: (*turn).shards}
 )
 
 // actions are those that Generate draws from, and how often.

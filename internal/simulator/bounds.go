@@ -12,8 +12,9 @@ type bounds struct {
 	call     time.Duration // for each key of a call that does not wait for a holder
 	cancel   time.Duration // from the end of a call's context to its return
 	close    time.Duration
+	balance  time.Duration // from a join or a leave until the shards are spread again, apart from their stopping
 	quiet    time.Duration // from the last call to the last key, goroutine and request
-	fence    time.Duration // from then to the last fencing counter
+	fence    time.Duration // from then to the last fencing counter or job's record
 	run      time.Duration // after which a run counts as hung
 }
 
@@ -27,7 +28,7 @@ func boundsOf(s *Scenario) bounds {
 	}
 	for step, o := range s.steps() {
 		allowFor(o)
-		planned, work = max(planned, step.At), work+step.Pause+step.Work+step.Timeout
+		planned, work = max(planned, step.At), work+step.Pause+step.Work+step.Timeout+time.Duration(step.Txs)*5*time.Second
 	}
 	for id, worker := range s.Workers {
 		allowFor(worker.Options.over(defaultOptions)) // as a shared Mutex has them
@@ -45,6 +46,7 @@ func boundsOf(s *Scenario) bounds {
 	b.recovery = 5*time.Second + b.prompt
 	deadWaiters := min(ttl, 3*max(poll, time.Second))
 	b.progress = b.recovery + b.key + deadWaiters + poll
+	b.balance = 2*time.Second + 2*b.prompt
 	// A release is repeated for a TTL, and what it hands on may last for another.
 	b.quiet = b.recovery + max(ttl, b.call) + b.key
 	b.run = planned + work + 20*b.progress

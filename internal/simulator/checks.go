@@ -52,6 +52,15 @@ var checks = []check{
 	{"health", checkHealth},
 	{"nesting", checkNesting},
 
+	{"guarded writes", checkGuardedWrites},
+	{"true Tx", checkTx},
+	{"one at a time", checkTaskOverlap},
+	{"no repeat", checkRepeats},
+	{"true Once", checkOnce},
+	{"every tick", checkTicks},
+	{"spread shards", checkShards},
+	{"lasting services", checkServiceEnds},
+
 	{"clean-up", checkCleanUp},
 	{"quiet", checkQuiet},
 }

@@ -16,7 +16,7 @@ func sample() Scenario {
 	a, b, c := []string{"a"}, []string{"b"}, []string{"c"}
 	s := Scenario{}
 	for _, step := range []Step{
-		holder:    {Action: Lock, Keys: a, Work: 3 * second},
+		holder:    {Action: Lock, Keys: a, Work: 3 * second, Txs: 2},
 		waiter:    {Action: Lock, Keys: a, At: second, Work: second},
 		latecomer: {Action: Lock, Keys: a, At: 2 * second},
 		inspector: {Action: Inspect, Keys: a, At: second / 2},
@@ -99,32 +99,79 @@ var forgeries = map[string]func(h *History, calls []*Call){
 	"health":                func(_ *History, c []*Call) { c[staller].Options.TTL = time.Minute },
 	"health: silent":        func(h *History, _ []*Call) { h.Probes = []Probe{{8 * time.Second, staller, nil}} },
 	"nesting":               func(h *History, _ []*Call) { h.CallsOf(nester)[1].Returned += time.Second / 2 },
+	"guarded writes":        func(h *History, c []*Call) { h.Writes[1].At = c[waiter].Returned },
+	"true Tx":               func(h *History, _ []*Call) { h.Txs[0].Err, h.Txs[0].Hold.Ended = watchlock.ErrLost, 0 },
+	"true Tx: twice":        func(h *History, _ []*Call) { h.Writes = append(h.Writes, h.Writes[1]) },
+	"true Tx: unwritten":    func(h *History, _ []*Call) { h.Writes = h.Writes[1:] },
 	"clean-up":              func(_ *History, c []*Call) { c[holder].Hold.Unlocked = time.Second },
 	"quiet":                 func(h *History, _ []*Call) { h.leftovers = []string{"a key"} },
 }
 
+// serviceSample has three workers that join one after another, with no faults.
+func serviceSample(action *Action) (s Scenario) {
+	keys := []string{"job"}
+	if action == Shards {
+		keys = []string{"g:1", "g:2", "g:3"}
+	}
+	for i := range time.Duration(3) {
+		s.Workers = append(s.Workers, once(Step{
+			Action: action, Keys: keys, At: i * 4 * time.Second, Timeout: 30 * time.Second, Period: 5 * time.Second, Work: time.Second / 10,
+		}))
+	}
+	return s
+}
+
+// serviceForgeries are like forgeries, for the samples of jobs and shards.
+var serviceForgeries = map[string]struct {
+	action *Action
+	forge  func(h *History)
+}{
+	"one at a time":         {Every, func(h *History) { h.Tasks[0].Ended += time.Minute }},
+	"one at a time: shards": {Shards, func(h *History) { h.Tasks[len(h.Tasks)-1].Began = time.Second }},
+	"no repeat":             {Once, func(h *History) { h.Tasks[1].Began = time.Second }},
+	"no repeat: tick":       {Every, func(h *History) { h.Tasks[2].Tick = h.Tasks[1].Tick }},
+	"true Once":             {Once, func(h *History) { h.Writes = nil }},
+	"true Once: failed":     {Once, func(h *History) { h.Tasks[0].Err = errJobFailed }},
+	"every tick":            {Every, func(h *History) { h.Tasks = slices.Delete(h.Tasks, 3, 4) }},
+	"every tick: twice":     {Every, func(h *History) { h.Tasks = append(h.Tasks, h.Tasks[3]) }},
+	"spread shards":         {Shards, func(h *History) { h.Tasks[0].Ended = 3 * time.Second }},
+	"spread shards: uneven": {Shards, func(h *History) {
+		for _, task := range h.Tasks {
+			task.Call = h.Services[0]
+		}
+	}},
+	"lasting services": {Shards, func(h *History) { h.Services[0].Returned = time.Second }},
+}
+
 func TestEveryCheckCanFail(t *testing.T) {
 	for _, c := range checks {
-		if forgeries[c.name] == nil {
+		if forgeries[c.name] == nil && serviceForgeries[c.name].forge == nil {
 			t.Errorf("add a forgery for the check %q", c.name)
 		}
 	}
-	for name, forge := range forgeries {
+	rejects := func(name string, s Scenario, forge func(*History)) {
 		t.Run(name, func(t *testing.T) {
 			checkName, _, _ := strings.Cut(name, ":")
 			c := checks[slices.IndexFunc(checks, func(c check) bool { return c.name == checkName })]
-			h := Run(t, sample())
-			var calls []*Call
-			for id := range h.Workers {
-				calls = append(calls, h.CallsOf(id)[0])
-			}
-			forge(h, calls)
-			failed := false
+			h, failed := Run(t, s), false
+			forge(h)
 			c.run(h, func(time.Duration, string, ...any) { failed = true })
 			if !failed {
 				t.Errorf("the check passed a forged history:\n%s", h.Timeline())
 			}
 		})
+	}
+	for name, forge := range forgeries {
+		rejects(name, sample(), func(h *History) {
+			var calls []*Call
+			for id := range h.Workers {
+				calls = append(calls, h.CallsOf(id)[0])
+			}
+			forge(h, calls)
+		})
+	}
+	for name, f := range serviceForgeries {
+		rejects(name, serviceSample(f.action), f.forge)
 	}
 }
 

@@ -110,6 +110,45 @@ func TestMaxWaitTellsABusyLockFromAnOutage(t *testing.T) {
 	}
 }
 
+func TestEveryTickCompletesOnceThoughItsRunnerIsKilled(t *testing.T) {
+	const period = 10 * time.Second
+	s := Scenario{Faults: []Fault{{Kind: PowerCut, At: 2*period + time.Second, Workers: []int{0}}}}
+	for i := range time.Duration(5) {
+		w := once(Step{Action: Every, Keys: []string{"job"}, At: 1 + i*time.Second, Period: period, Work: 4 * time.Second, Timeout: 6*period - time.Second - i*time.Second})
+		w.Options.TTL, w.Delays = 3*time.Second, []time.Duration{(1 + i) * time.Millisecond}
+		s.Workers = append(s.Workers, w)
+	}
+	h := Run(t, s)
+	var completed []time.Duration
+	for _, task := range h.Tasks {
+		if task.Err == nil {
+			completed = append(completed, task.Tick/period)
+		}
+	}
+	if !slices.Equal(completed, []time.Duration{1, 2, 3, 4, 5}) || !errors.Is(h.Tasks[1].Err, ErrKilled) {
+		t.Errorf("ticks 1 to 5 should complete, the second at its second run:\n%s", h.Timeline())
+	}
+}
+
+func TestALateExecWritesNothingOnceAnotherHolderHasEntered(t *testing.T) {
+	key := []string{"k"}
+	// The fault begins at each point of the transaction in turn.
+	voided := false
+	for at := time.Second; at < time.Second+20*time.Millisecond; at += time.Millisecond {
+		h := Run(t, Scenario{
+			Workers: []Worker{
+				once(Step{Action: Lock, Keys: key, Work: time.Second, Txs: 1}),
+				once(Step{Action: Lock, Keys: key, At: time.Second / 2, Work: time.Minute}),
+			},
+			Faults: []Fault{{Kind: Partition, At: at, For: 30 * time.Second, Workers: []int{0}}},
+		})
+		voided = voided || errors.Is(h.Txs[0].Err, watchlock.ErrOutcomeUnknown) && len(h.Writes) == 0
+	}
+	if !voided {
+		t.Error("no EXEC was held back and then voided")
+	}
+}
+
 // A fault that did nothing would let every check pass.
 func TestEveryFaultIsFelt(t *testing.T) {
 	key := []string{"k"}

@@ -18,18 +18,23 @@ type generator struct {
 	keys     []string
 	size     int
 	resizing bool    // semaphores differ in size
+	txs      float64 // the share of steps that call Tx
 	fencing  float64 // the share of steps that use it
 }
 
-// Generate returns the scenario of a seed.
+// Generate returns the scenario of a seed. Every fourth is one of jobs or shards.
 func Generate(seed uint64) Scenario {
 	g := &generator{Rand: rand.New(rand.NewPCG(seed, 0))}
 	g.Seed, g.Servers, g.Jitter = seed, pick(g, 1, 1, 1, 1, 1, 3, 3, 5), pick(g, 0, 0.2, 0.5)
 	g.ttl = time.Duration(pick(g, 1, 1, 2, 3, 5, 10, 20, 20, 45)) * time.Second
 	g.Until = g.ttls(2, 5)
+	if seed%4 == 0 {
+		return g.services([]*Action{Once, Every, Shards}[seed/4%3])
+	}
 	g.keys, g.size = []string{"a", "b", "c"}[:1+g.IntN(3)], 1+g.IntN(4)
 	if g.Servers == 1 {
 		g.fencing, g.resizing = pick(g, 0, 0.5, 1), g.chance(0.4)
+		g.txs = pick(g, 0, 0.2, 0.8)
 	}
 	// Each run leaves some actions out, so that the rest meet each other more often.
 	for _, a := range actions {
@@ -42,6 +47,9 @@ func Generate(seed uint64) Scenario {
 	g.Workers = make([]Worker, 2+g.IntN(3))
 	for id := range g.Workers {
 		g.Workers[id] = g.worker()
+		for range 1 + g.IntN(3) {
+			g.Workers[id].Routines = append(g.Workers[id].Routines, g.routine())
+		}
 	}
 	for range pick(g, 0, 1, 2, 3, 4, 6) {
 		g.Faults = append(g.Faults, g.fault())
@@ -68,15 +76,16 @@ func (g *generator) worker() Worker {
 	}
 	protocol, honoursContext := pick(g, 2, 3, 3), g.chance(0.3)
 	w.Client = func(o *redis.Options) { o.Protocol, o.ContextTimeoutEnabled = protocol, honoursContext }
-	for range 1 + g.IntN(3) {
-		steps := make([]Step, 12)
-		for i := range steps {
-			steps[i] = g.step(pick(g, g.actions...))
-			steps[i].Inner = g.inner(steps[i])
-		}
-		w.Routines = append(w.Routines, steps)
-	}
 	return w
+}
+
+func (g *generator) routine() []Step {
+	steps := make([]Step, 12)
+	for i := range steps {
+		steps[i] = g.step(pick(g, g.actions...))
+		steps[i].Inner = g.inner(steps[i])
+	}
+	return steps
 }
 
 func (g *generator) step(action *Action) Step {
@@ -92,6 +101,9 @@ func (g *generator) step(action *Action) Step {
 	}
 	if s.Options.Stall > 0 {
 		s.Report, s.Reports = scale(s.Options.Stall, 0.2+0.7*g.Float64()), pick(g, 0, 1, 3, 1000)
+	}
+	if g.chance(g.txs) {
+		s.Txs = 1 + g.IntN(3)
 	}
 	if action == Watch {
 		s.Work = g.ttls(0.3, 3)

@@ -13,11 +13,17 @@ type History struct {
 	Scenario
 	Calls     []*Call // in order of beginning
 	Holds     []*Hold // in order of acquisition
+	Services  []*Call // the calls to jobs and shards, which are not among Calls
+	Tasks     []*Task // in order of beginning
+	Txs       []*Tx
+	Writes    []DataWrite
+	Wipes     []time.Duration // when a server came back without its data
 	Requests  []Request
 	Probes    []Probe
 	FaultsEnd time.Duration // when the last fault ended, and the last late packet arrived
 	End       time.Duration // when that had happened, and the last routine had finished
 
+	epoch     time.Time // when the run began
 	bounds    bounds
 	keys      []string
 	truth     map[string][]record // for each key, a record for each server
@@ -41,6 +47,7 @@ type Call struct {
 	Sightings       []Sighting      // what Watch yielded
 
 	cancelled time.Duration // when its context was due to end
+	ran       bool          // as Once reported
 	again     bool          // Lead is contending after a loss
 }
 
@@ -60,6 +67,32 @@ type Hold struct {
 
 	over   bool // by Unlocking its context had ended with ErrLost, or its deadline had come
 	unseen bool // the result went to Lead, or the worker died first
+}
+
+// A Task is one call of the function that was given to jobs or shards.
+type Task struct {
+	Call     *Call
+	Key      string
+	Tick     time.Duration // of Every
+	Began    time.Duration
+	Ended    time.Duration // when it returned, its lease ended or its worker died
+	Returned time.Duration
+	Err      error
+}
+
+// A Tx is one call of Lease.Tx, which writes its ID.
+type Tx struct {
+	Hold            *Hold
+	ID              string
+	Began, Returned time.Duration
+	Err             error
+}
+
+// A DataWrite is a SET of a key from DataKey, as the server ran it.
+type DataWrite struct {
+	At         time.Duration
+	Worker     int
+	Key, Value string
 }
 
 // A Sighting is one result of Watch.

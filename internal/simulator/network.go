@@ -107,6 +107,8 @@ type conn struct {
 	closed   bool // by the client
 	resp3    bool
 	channels []string
+	tx       transaction
+	pinned   bool // from its sending of WATCH until that of UNWATCH
 }
 
 // A direction keeps one side's packets in order, as TCP does.
@@ -158,7 +160,9 @@ func (c *conn) request(command []string) {
 		return
 	}
 	l.Requests = append(l.Requests, Request{l.now(), l.worker.id, l.server.id, command})
+	c.pinned = c.pinned || command[0] == "WATCH"
 	p, arrival := c.send(&c.up, request)
+	c.pinned = c.pinned && command[0] != "UNWATCH"
 	switch p.fate {
 	case delivered:
 		l.at(arrival, func() {
@@ -205,7 +209,11 @@ func (c *conn) send(d *direction, kind packetKind) (packet, time.Duration) {
 	case reset:
 		c.reset()
 	case timedOut:
-		arrival -= p.late // the proxy's answer holds nothing up
+		if c.pinned { // a proxy that allows transactions only passes them on
+			p.fate = delivered
+		} else {
+			arrival -= p.late // the proxy's answer holds nothing up
+		}
 	}
 	d.lastArrival = max(d.lastArrival, arrival)
 	return p, d.lastArrival

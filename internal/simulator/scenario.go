@@ -49,6 +49,9 @@ type Step struct {
 	Report       time.Duration // how often the work calls Progress, unless it is zero,
 	Reports      int           // and how many times before it hangs
 	Inner        *Step         // taken under the hold, before the work
+	Txs          int           // how often the work calls Lease.Tx: at even intervals, and last at its end
+	Period       time.Duration // of Every, or for which Once keeps a success
+	Fails        bool          // a job's function returns an error
 	Target       Target        // whose token Release or Revoke names
 	Resumes      []Delivery    // who gets the ticket of a Detach
 

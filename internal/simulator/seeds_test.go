@@ -4,6 +4,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"log/slog"
 	"os"
 	"os/exec"
 	"regexp"
@@ -28,7 +29,8 @@ var (
 const replays = 100
 
 func TestMain(m *testing.M) {
-	logging.Disable() // go-redis logs every failed dial
+	logging.Disable()                              // go-redis logs every failed dial
+	slog.SetDefault(slog.New(slog.DiscardHandler)) // Once has no other logger
 	// On one processor goroutines run in nearly the same order each time, and sooner.
 	runtime.GOMAXPROCS(1)
 	debug.SetGCPercent(1000)
@@ -83,7 +85,7 @@ func runSeeds(t *testing.T, first, count uint64) (sum tally) {
 		var h *History
 		// The label puts the seed in the trace of a panic or a hang.
 		pprof.Do(context.Background(), pprof.Labels("seed", fmt.Sprint(seed)), func(context.Context) { h = play(t, Generate(seed)) })
-		sum.add(tally{seeds: 1, holds: len(h.Holds), requests: len(h.Requests), hours: h.End.Hours()})
+		sum.add(tally{seeds: 1, holds: len(h.Holds) + len(h.Tasks), requests: len(h.Requests), hours: h.End.Hours()})
 		found := h.check()
 		if len(found) == 0 {
 			continue

@@ -12,7 +12,7 @@ import (
 	miniserver "github.com/alicebob/miniredis/v2/server"
 )
 
-// A server is one Redis. miniredis keeps its data. Scripts, pub/sub and refusals
+// A server is one Redis. miniredis keeps its data. Scripts, transactions, pub/sub and refusals
 // are done here, where they are quick and faults can reach them.
 type server struct {
 	*world
@@ -51,11 +51,21 @@ func (s *server) serve(c *conn, command []string) string {
 		return ""
 	}
 	s.tick()
-	s.client, s.wrote = c, false
-	reply := s.execute(command)
+	s.client = c
+	reply := s.transact(command)
+	if reply == "" {
+		reply = s.run(command)
+	}
 	s.note(c.link.worker, true, "s%d runs %v: %v", s.id, wireCommand(command), wireReply(reply))
+	return reply
+}
+
+// run executes a command, and records what it changed.
+func (s *server) run(command []string) string {
+	s.wrote = false
+	reply := s.execute(command)
 	if s.wrote {
-		s.observe(c.link.worker.id, command)
+		s.observe(s.client.link.worker.id, command)
 	}
 	return reply
 }
@@ -73,9 +83,8 @@ var (
 )
 
 func (s *server) execute(command []string) string {
-	name, commands := command[0], s.data.Server()
-	op := operation{command: command, grows: !s.wrote && slices.Contains(growing, name)}
-	op.writes = !slices.Contains(dataless, name) && !commands.IsReadOnlyCommand(name)
+	name := command[0]
+	op := operation{command: command, writes: s.isWrite(name), grows: !s.wrote && slices.Contains(growing, name)}
 	if refusal := s.refusal(op); refusal != "" {
 		return errorReply(refusal)
 	}
@@ -94,9 +103,20 @@ func (s *server) execute(command []string) string {
 			return "*2\r\n" + bulkReply("pong") + bulkReply("")
 		}
 	}
-	s.wrote = s.wrote || op.writes
+	if op.writes {
+		s.wrote = true
+		return s.write(command)
+	}
+	return s.dispatch(command)
+}
+
+func (s *server) isWrite(name string) bool {
+	return !slices.Contains(dataless, name) && !s.data.Server().IsReadOnlyCommand(name)
+}
+
+func (s *server) dispatch(command []string) string {
 	s.out.Reset()
-	commands.Dispatch(s.peer, command)
+	s.data.Server().Dispatch(s.peer, command)
 	s.peer.Flush()
 	return s.out.String()
 }
@@ -161,5 +181,6 @@ func (s *server) stop() {
 
 func (s *server) forget() {
 	s.data.FlushAll()
+	s.Wipes = append(s.Wipes, s.now())
 	s.observe(nobody, s.keys)
 }

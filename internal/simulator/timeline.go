@@ -89,6 +89,13 @@ func (c *Call) String() string {
 	return text
 }
 
+func (t *Task) String() string {
+	if t.Call.Action == Every {
+		return fmt.Sprintf("%s's run of the tick at %v", t.Call.Label, t.Tick)
+	}
+	return fmt.Sprintf("%s's run of %s", t.Call.Label, t.Key)
+}
+
 func (o Options) String() string {
 	text := fmt.Sprintf("TTL %v, grace %v, poll %v", o.TTL.Round(time.Millisecond), o.Grace.Round(time.Millisecond), o.Poll.Round(time.Millisecond))
 	add := func(set bool, more string) {

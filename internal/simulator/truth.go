@@ -41,8 +41,15 @@ func token(stored string) string { return stored[strings.LastIndexByte(stored, '
 
 func label(stored string) string { return stored[strings.IndexByte(stored, '@')+1:] }
 
+// isData reports whether the key came from DataKey.
+func isData(key string) bool { return strings.Contains(key, ":data:") }
+
 // observe records the keys that a command named.
 func (s *server) observe(writer int, command []string) {
+	if writer != nobody && command[0] == "SET" && isData(command[1]) {
+		s.Writes = append(s.Writes, DataWrite{s.now(), writer, command[1], command[2]})
+		s.note(nil, false, "s%d has %s: %s", s.id, command[1], command[2])
+	}
 	for _, key := range s.keys {
 		if !slices.Contains(command, key) {
 			continue

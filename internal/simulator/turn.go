@@ -3,8 +3,11 @@ package simulator
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
+
+	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
 )
@@ -20,7 +23,11 @@ func (t *turn) begin(call Call) {
 	t.call = &call
 	call.Began, call.Returned, call.Hold = t.now(), Never, nil
 	t.record(func(time.Duration) {
-		t.Calls = append(t.Calls, t.call)
+		if call.Action.service {
+			t.Services = append(t.Services, t.call)
+		} else {
+			t.Calls = append(t.Calls, t.call)
+		}
 		t.note(t.worker, false, "%v begins, %v", t.call, t.call.Options)
 	})
 }
@@ -96,7 +103,7 @@ func (t *turn) work(ctx context.Context, lease *watchlock.Lease) {
 	})
 }
 
-// toil spends the step's work, and reports progress on the way.
+// toil spends the step's work, and reports progress and writes on the way.
 func (t *turn) toil(ctx context.Context, hold *Hold, lease *watchlock.Lease) {
 	c, end := hold.Call, t.now()+hold.Call.Work
 	for i := 0; i < c.Reports && t.now()+c.Report < end && ctx.Err() == nil; i++ {
@@ -104,7 +111,25 @@ func (t *turn) toil(ctx context.Context, hold *Hold, lease *watchlock.Lease) {
 		watchlock.Progress(lease.Context())
 		t.record(func(now time.Duration) { hold.Reported = append(hold.Reported, now) })
 	}
+	for left := c.Txs; left > 0; left-- {
+		t.pause(ctx, (end-t.now())/time.Duration(left))
+		t.transact(hold, lease)
+	}
 	t.pause(ctx, end-t.now())
+}
+
+// transact writes under the lease, even if that has ended.
+func (t *turn) transact(hold *Hold, lease *watchlock.Lease) {
+	tx := &Tx{Hold: hold, Began: t.now(), Returned: Never}
+	t.locked(func() { tx.ID, t.Txs = fmt.Sprint("tx", len(t.Txs)), append(t.Txs, tx) })
+	err := lease.Tx(t.worker.ctx, func(p redis.Pipeliner) error {
+		p.Set(t.worker.ctx, watchlock.DataKey(lease.Key(), "ledger"), tx.ID, time.Second)
+		return nil
+	})
+	t.record(func(now time.Duration) {
+		tx.Returned, tx.Err = now, err
+		t.note(t.worker, false, "%v has tried %s since %v: %v", hold.Call, tx.ID, tx.Began, err)
+	})
 }
 
 // nest takes the inner step. Its context comes from the lease, but does not end with it.

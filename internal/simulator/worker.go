@@ -83,6 +83,16 @@ func (k *worker) kill() {
 			hold.Unlocked, hold.unseen = k.killed, true
 		}
 	}
+	for _, c := range k.Services {
+		if c.Worker == k.id && c.Returned == Never {
+			c.Returned, c.Err = k.killed, ErrKilled
+		}
+	}
+	for _, task := range k.Tasks {
+		if task.Call.Worker == k.id && task.Returned == Never {
+			task.Ended, task.Returned, task.Err = min(task.Ended, k.killed), k.killed, ErrKilled
+		}
+	}
 	go k.exit()
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/cryptotest"
 	"testing/synctest"
 	"time"
 
@@ -45,7 +46,8 @@ func play(t *testing.T, s Scenario) (h *History) {
 			_ = recover()
 		}
 	}()
-	synctest.Test(t, func(*testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cryptotest.SetGlobalRandom(t, s.Seed) // shards draws the order of its search from there
 		w := newWorld(h)
 		w.work()
 		w.fallQuiet()
@@ -57,6 +59,7 @@ func play(t *testing.T, s Scenario) (h *History) {
 func newWorld(h *History) *world {
 	w := &world{History: h, lua: newInterpreter()}
 	w.start, w.alarm = time.Now(), time.NewTimer(Never)
+	h.epoch = w.start
 	for id := range h.Servers {
 		w.servers = append(w.servers, newServer(w, id))
 	}
@@ -102,7 +105,7 @@ func (w *world) fallQuiet() {
 	w.runFor(w.bounds.quiet)
 	quiet := w.now()
 	w.noteKeys(func(key string) bool {
-		return !slices.ContainsFunc(w.keys, func(lock string) bool { return key == keyname.Fence(lock) })
+		return !isData(key) && !slices.ContainsFunc(w.keys, func(lock string) bool { return key == keyname.Fence(lock) })
 	})
 	w.noteGoroutines(libraryFrame)
 	w.runFor(w.bounds.fence)
