@@ -54,6 +54,8 @@ type waiter struct {
 	joined time.Time
 	wake   chan struct{} // signalled when the fields below change
 
+	address address
+
 	// A refresh is known by its stamp: the time from joined to its sending.
 	lastSent   time.Duration
 	lastQueued time.Duration    // of the last refresh that Redis answered with "still queued"
@@ -73,7 +75,6 @@ type waiter struct {
 
 // join adds a waiter for key, which asks for the front of the queue if front is set.
 func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
-	wl.listener.join()
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	if wl.queues == nil {
@@ -90,13 +91,18 @@ func (wl *waitlist) join(key string, s *settings, front bool) *waiter {
 	if front {
 		w.arrival = protocol.FrontArrival
 	}
+	w.address = wl.listener.open(key, func() {
+		wl.mu.Lock()
+		defer wl.mu.Unlock()
+		w.requestRefresh()
+	})
 	wl.waiters[w.id] = w
 	return w
 }
 
 // leave removes w, which has won the key if won is set.
 func (wl *waitlist) leave(w *waiter, won, exclusive bool) {
-	wl.listener.leave()
+	w.address.close()
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	delete(wl.waiters, w.id)
@@ -150,7 +156,7 @@ func (wl *waitlist) refreshing(w *waiter) *protocol.QueueEntry {
 	w.promised = !quiet && w.window() < w.placeFor
 	w.lastSent, w.refreshNow, w.turn = time.Since(w.joined), false, time.Time{}
 	return &protocol.QueueEntry{
-		Channel: wl.listener.channel, Echo: protocol.Echo{Waiter: w.id, Stamp: w.lastSent, PlaceTTL: w.placeFor},
+		Channel: w.address.channel(), Echo: protocol.Echo{Waiter: w.id, Stamp: w.lastSent, PlaceTTL: w.placeFor},
 		Window: w.window(), Quiet: quiet,
 		Arrival: w.arrival, // so that a waiter that was taken for dead gets its place back
 	}

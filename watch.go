@@ -69,6 +69,7 @@ type watches struct {
 // its readings never go back. It ends with its last reader, or with the Manager.
 type feed struct {
 	lock    *lock
+	address address
 	wake    chan struct{}
 	stop    context.CancelFunc
 	readers int
@@ -81,7 +82,6 @@ type feed struct {
 // join adds a reader. The readings up to stale began before this call, and so
 // may not show what the caller has just done.
 func (ws *watches) join(l *lock) (f *feed, stale int) {
-	l.manager.listener.join()
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	if f = ws.feeds[l.name]; f != nil {
@@ -94,18 +94,19 @@ func (ws *watches) join(l *lock) (f *feed, stale int) {
 	if ws.feeds == nil {
 		ws.feeds = map[string]*feed{}
 	}
+	f.address = l.manager.listener.open(l.name, func() { signal(f.wake) })
 	ws.feeds[l.name] = f
 	l.manager.tasks.Go(func() { ws.run(ctx, f) })
 	return f, 0
 }
 
 func (ws *watches) leave(f *feed) {
-	f.lock.manager.listener.leave()
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	if f.readers--; f.readers == 0 {
 		delete(ws.feeds, f.lock.name)
 		f.stop()
+		f.address.close()
 	}
 }
 
@@ -136,13 +137,14 @@ func (ws *watches) run(ctx context.Context, f *feed) {
 	l := f.lock
 	// Each look also asks Redis for messages, until a few looks from now.
 	every := min(l.poll, max(l.renewEvery(), limits.DefaultPoll))
-	request := protocol.Watch{Channel: l.manager.listener.channel, For: 2*every + l.requestTimeout()}
+	request := protocol.Watch{For: 2*every + l.requestTimeout()}
 	for retry := (backoff.Backoff{Limit: min(every, limits.DefaultPoll)}); ; {
 		ws.mu.Lock()
 		f.begun++
 		next, last := reading{number: f.begun}, f.latest
 		ws.mu.Unlock()
 		began := time.Now()
+		request.Channel = f.address.channel()
 		if next.state, next.err = lookPastDisagreement(ctx, f, look{watch: request, shown: &last.state}); ctx.Err() != nil {
 			return
 		}

@@ -290,9 +290,17 @@ end
 -- The end of a window that opens now. It never outlasts the place.
 local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
 
--- Waiters also poll, so a message that the ACL refuses is no failure.
+-- A cluster sends a PUBLISH to every node, and an SPUBLISH only within the shard.
+-- Whoever names a channel of the sharded form listens for both, so PUBLISH serves
+-- when SPUBLISH is unknown or refused, or finds nobody here, as in a migration.
+-- Listeners also poll, so a message that the ACL refuses is no failure.
+local function publish(channel, text)
+  local heard = string.match(channel, '^watchlock:.*:{%d+}$') and redis.pcall('SPUBLISH', channel, text)
+  if type(heard) ~= 'number' or heard == 0 then redis.pcall('PUBLISH', channel, text) end
+end
+
 local function tell(waiter, news, detail)
-  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
+  publish(waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
 local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
@@ -368,7 +376,7 @@ local function announce(lock, queue)
     redis.call('ZREM', queue, GUARD)
   elseif lowest then
     local live = redis.call('ZRANGEBYSCORE', queue, int(-2 * WATCHERS), int(-(WATCHERS + now())), 'LIMIT', 0, MOST_WATCHERS)
-    for _, watcher in ipairs(live) do redis.pcall('PUBLISH', string.sub(watcher, #WATCHER + 1), 'changed ' .. lock.key) end
+    for _, watcher in ipairs(live) do publish(string.sub(watcher, #WATCHER + 1), 'changed ' .. lock.key) end
   end
 end
 

@@ -21,6 +21,7 @@ import (
 // A config describes the one lock that a worker uses.
 type config struct {
 	Addr, Label        string
+	Cluster            bool     // Addr is one of its nodes
 	Keys               []string // several make a MultiMutex
 	Reader             bool
 	Size, Weight       int // a size makes a semaphore

@@ -21,7 +21,7 @@ const (
 
 type worker struct {
 	config
-	client *redis.Client
+	client redis.UniversalClient
 	locks  *watchlock.Manager
 	mutex  *watchlock.Mutex
 	lease  *watchlock.Lease // the latest
@@ -38,7 +38,7 @@ func newWorker(c config) *worker {
 	if c.Fencing {
 		opts = append(opts, watchlock.WithFencing())
 	}
-	w := &worker{config: c, client: redis.NewClient(&redis.Options{Addr: c.Addr})}
+	w := &worker{config: c, client: redis.NewUniversalClient(&redis.UniversalOptions{Addrs: []string{c.Addr}, IsClusterMode: c.Cluster})}
 	w.locks = watchlock.New(w.client, opts...)
 	w.mutex = w.newMutex()
 	return w

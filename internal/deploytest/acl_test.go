@@ -145,6 +145,9 @@ func TestTheDocumentedACLIsEnoughOnACluster(t *testing.T) {
 	cluster := testredis.StartCluster(t)
 	for _, node := range cluster.Nodes {
 		allow(t, node, append(smallestACL(t), extraRules(t, "Cluster")...)...)
+		if hasShardedChannels(t, node) {
+			allow(t, node, extraRules(t, "Hand-offs that stay within a shard, from Redis 7.0")...)
+		}
 	}
 	admin := redis.NewClusterClient(cluster.Options())
 	defer admin.Close()

@@ -13,6 +13,10 @@ import (
 // NewChannel returns a channel name for one Manager's waiters and watches.
 func NewChannel() string { return reserved + uuid.NewString() }
 
+// ShardChannel returns a Manager's channel for the cluster slot that tag, a number,
+// hashes to. The scripts know it by its form.
+func ShardChannel(channel, tag string) string { return channel + ":{" + tag + "}" }
+
 // EvictionChannel is where every holder hears of evictions.
 const EvictionChannel = reserved + "evictions"
 

@@ -37,12 +37,36 @@ type Config struct {
 	OnLive    func() // messages from before this may have been missed
 }
 
+// A handler decides what a connection subscribes to, and takes what comes back.
+// The Subscription's goroutine calls it.
+type handler interface {
+	client(timeout time.Duration) (redis.UniversalClient, error)
+	opened(conn *redis.PubSub) error
+	message(payload string)
+	changed(news *redis.Subscription)
+	closed()
+}
+
+// fixed is the handler for channels that never change.
+type fixed struct{ Config }
+
+func (f fixed) client(timeout time.Duration) (redis.UniversalClient, error) { return f.Client(timeout) }
+func (f fixed) opened(conn *redis.PubSub) error                             { return conn.Subscribe(noRedial(), f.Channels...) }
+func (f fixed) message(payload string)                                      { f.OnMessage(payload) }
+func (f fixed) closed()                                                     {}
+
+func (f fixed) changed(news *redis.Subscription) {
+	if news.Count == len(f.Channels) {
+		f.OnLive()
+	}
+}
+
 // A Subscription has one goroutine and one connection while it has users, and
 // until it has then been silent for two seconds.
 type Subscription struct {
-	config Config
-	life   context.Context
-	tasks  *tasks.Group
+	handler handler
+	life    context.Context
+	tasks   *tasks.Group
 
 	mu      sync.Mutex
 	users   int
@@ -51,7 +75,7 @@ type Subscription struct {
 
 // New returns a Subscription with no users. Its goroutine is counted in group, and ends with life.
 func New(life context.Context, group *tasks.Group, config Config) *Subscription {
-	return &Subscription{config: config, life: life, tasks: group}
+	return &Subscription{handler: fixed{config}, life: life, tasks: group}
 }
 
 // Join adds a user. It does not wait for the subscription to be live.
@@ -110,7 +134,7 @@ func (s *Subscription) run() {
 
 // receive delivers messages until the connection fails, or is unused and silent.
 func (s *Subscription) receive() error {
-	client, err := s.config.Client(silence)
+	client, err := s.handler.client(silence)
 	if err != nil {
 		return err
 	}
@@ -121,36 +145,41 @@ func (s *Subscription) receive() error {
 	if err := conn.Ping(s.life); err != nil {
 		return err
 	}
-	if err := conn.Subscribe(s.life, s.config.Channels...); err != nil {
+	defer s.handler.closed()
+	if err := s.handler.opened(conn); err != nil {
 		return err
 	}
 	defer context.AfterFunc(s.life, hangUp)()
-	// After an error go-redis dials again by itself, under a mutex that Close
-	// needs. It gives that up at once if the context has ended, and reads regardless.
-	noRedial, cancel := context.WithCancel(context.Background())
-	cancel()
 
-	for pinged := false; ; {
-		received, err := conn.ReceiveTimeout(noRedial, silence)
+	for ctx, pinged := noRedial(), false; ; {
+		received, err := conn.ReceiveTimeout(ctx, silence)
 		silent := errors.Is(err, os.ErrDeadlineExceeded)
 		switch {
 		case silent && s.unused():
 			return nil
 		case silent && !pinged:
-			err = conn.Ping(noRedial)
+			err = conn.Ping(ctx)
 		}
-		if err != nil {
+		// MOVED turns down one sharded channel, and leaves the others as they are.
+		if _, moved := redis.IsMovedError(err); err != nil && !moved {
 			return err
 		}
 		pinged = silent
 
 		switch received := received.(type) {
 		case *redis.Message:
-			s.config.OnMessage(received.Payload)
+			s.handler.message(received.Payload)
 		case *redis.Subscription: // the only proof that it is live
-			if received.Count == len(s.config.Channels) {
-				s.config.OnLive()
-			}
+			s.handler.changed(received)
 		}
 	}
+}
+
+// noRedial returns the context for a connection that is open. After an error
+// go-redis dials again by itself, under a mutex that Close needs. It gives that
+// up at once if the context has ended, and reads and writes regardless.
+func noRedial() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
 }

@@ -52,6 +52,8 @@ end
 
 --include lib/queue.lua
 
+--include lib/publish.lua
+
 --include lib/handoff.lua
 
 --include lib/announce.lua

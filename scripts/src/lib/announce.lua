@@ -8,7 +8,7 @@ local function announce(lock, queue)
     redis.call('ZREM', queue, GUARD)
   elseif lowest then
     local live = redis.call('ZRANGEBYSCORE', queue, int(-2 * WATCHERS), int(-(WATCHERS + now())), 'LIMIT', 0, MOST_WATCHERS)
-    for _, watcher in ipairs(live) do redis.pcall('PUBLISH', string.sub(watcher, #WATCHER + 1), 'changed ' .. lock.key) end
+    for _, watcher in ipairs(live) do publish(string.sub(watcher, #WATCHER + 1), 'changed ' .. lock.key) end
   end
 end
 

@@ -1,6 +1,5 @@
--- Waiters also poll, so a message that the ACL refuses is no failure.
 local function tell(waiter, news, detail)
-  redis.pcall('PUBLISH', waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
+  publish(waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
 local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
