@@ -49,7 +49,7 @@ func (rt *route) hedge(node *redis.Client, batch []*Request) (rescued bool) {
 	copies := make([]*Request, len(batch))
 	for i, r := range batch {
 		// A copy follows no redirection, and so is done when run returns.
-		copies[i] = &Request{Call: r.Call, Keys: r.Keys, Token: r.Token, redirects: maxRedirects, Done: func(result Result) {
+		copies[i] = &Request{Call: r.Call, Keys: r.Keys, Token: r.Token, hedged: true, redirects: maxRedirects, Done: func(result Result) {
 			if result.Reply == int64(1) && result.Acks >= r.Replicas {
 				rescued = true
 				r.report(result)

@@ -134,7 +134,7 @@ func (rt *route) roundTrip(ctx context.Context, client redis.UniversalClient, gr
 		wait = pipe.Do(ctx, "wait", rt.replicas, waitFor.Milliseconds())
 	}
 
-	_, err := pipe.Exec(ctx)
+	err := rt.sender.exec(ctx, pipe, groups[0].requests[0].hedged)
 	for _, g := range groups {
 		if g.cmd.Val() == nil && g.cmd.Err() == nil { // a hook of the caller's ended the pipeline
 			g.cmd.SetErr(errors.Join(ErrNoAnswer, err))
@@ -160,14 +160,14 @@ func command(requests []*Request) []any {
 			args = append(args, key)
 		}
 	}
-	args = append(args, first.Token)
-	for _, arg := range first.Args {
-		args = append(args, arg)
+	args = append(args, (*Secret)(&first.Token))
+	for i := range first.Args {
+		args = append(args, argument(first.Args, i))
 	}
 	if len(requests) > 1 {
 		args = append(args, "also")
 		for _, r := range requests[1:] {
-			args = append(args, r.Token)
+			args = append(args, (*Secret)(&r.Token))
 		}
 	}
 	return args

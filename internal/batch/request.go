@@ -64,6 +64,7 @@ type Request struct {
 	partial    bool // only its first key is sent
 	redirects  int  // how often cluster nodes have passed it on
 	handedOn   bool // to a lane, by a caller that had claimed it
+	hedged     bool // it is a copy, on a connection of its own
 	asking     bool // to a node that is importing its slot
 }
 

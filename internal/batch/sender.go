@@ -17,8 +17,9 @@ import (
 // A Sender sends requests through one client.
 type Sender struct {
 	client  redis.UniversalClient
-	cluster *topology // nil unless client is a Cluster
-	router  *lane     // finds each request's cluster node, which can take I/O
+	cluster *topology     // nil unless client is a Cluster
+	hooks   *clusterHooks // nil unless client is a *redis.ClusterClient
+	router  *lane         // finds each request's cluster node, which can take I/O
 	tasks   *tasks.Group
 	closing <-chan struct{}
 	probe   probe
@@ -47,6 +48,9 @@ func NewSender(client redis.UniversalClient, group *tasks.Group, closing <-chan 
 	case Cluster:
 		s.cluster = &topology{nodes: &nodes{client: c, spares: map[string]*spare{}}, tasks: group, closing: closing, changed: s.reroute}
 		s.router = newLane(s, s.routeToNodes)
+		if c, ok := c.(*redis.ClusterClient); ok {
+			s.hooks = hooksOf(c)
+		}
 	case *redis.Client:
 		s.probe.client, s.probe.tasks = c, group
 		s.usual = s.routeTo(c, &Request{Call: new(Call)})

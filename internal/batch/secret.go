@@ -1,0 +1,21 @@
+package batch
+
+// A Secret is a token among a command's arguments. go-redis sends its bytes, but
+// traces and logs print a placeholder: whoever knows a token can release its lock.
+// Convert a *string to a *Secret, which unlike a string is boxed without allocating.
+type Secret string
+
+const placeholder = "<token>"
+
+// MarshalBinary returns the token itself.
+func (s *Secret) MarshalBinary() ([]byte, error) { return []byte(*s), nil }
+
+func (*Secret) String() string { return placeholder }
+
+// argument returns args[i] for a command. The one option that takes a token is "from".
+func argument(args []string, i int) any {
+	if i > 0 && args[i-1] == "from" {
+		return (*Secret)(&args[i])
+	}
+	return args[i]
+}
