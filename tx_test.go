@@ -258,13 +258,13 @@ func TestTxRefusesWhatItCannotGuard(t *testing.T) {
 	inBubbleAndOnRedis(t, func(f *fixture) {
 		lease := f.mustLock(f.newMutex()).Lease()
 		for want, misuse := range map[string]func(redis.Pipeliner) error{
-			"only queue":     func(p redis.Pipeliner) error { _, _ = p.TxPipeline().Exec(f.ctx); return nil },
-			"under its lock": func(p redis.Pipeliner) error { p.Do(f.ctx, "DISCARD"); return nil },
+			"only queue":     func(p redis.Pipeliner) error { _, _ = p.TxPipeline().Exec(f.ctx); return p.Ping(f.ctx).Err() },
+			"under its lock": func(p redis.Pipeliner) error { return p.Do(f.ctx, "DISCARD").Err() },
 			"cannot send": func(p redis.Pipeliner) error {
 				return p.Process(f.ctx, &struct{ *redis.Cmd }{redis.NewCmd(f.ctx, "ping")})
 			},
-			"can't marshal":    func(p redis.Pipeliner) error { p.Set(f.ctx, "k", struct{}{}, 0); return nil },
-			"command 2 (get):": func(p redis.Pipeliner) error { p.Do(f.ctx, "get"); return nil },
+			"can't marshal":    func(p redis.Pipeliner) error { return p.Set(f.ctx, "k", struct{}{}, 0).Err() },
+			"command 2 (get):": func(p redis.Pipeliner) error { return p.Do(f.ctx, "get").Err() },
 			"changed my mind":  func(redis.Pipeliner) error { return errors.New("changed my mind") },
 		} {
 			err := lease.Tx(f.ctx, func(p redis.Pipeliner) error {

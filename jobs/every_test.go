@@ -36,7 +36,7 @@ func (w *world) newTimetable(work func(ctx context.Context, p *process, tick int
 
 func noWork(context.Context, *process, int) error { return nil }
 
-func (tt *timetable) join(opts ...jobs.Option) *process {
+func (tt *timetable) join() *process {
 	p := tt.newProcess()
 	p.calls.Go(func() {
 		err := jobs.Every(p.ctx, p.locks, key, tt.period, func(ctx context.Context, at time.Time) error {
@@ -52,7 +52,7 @@ func (tt *timetable) join(opts ...jobs.Option) *process {
 				tt.ticks = append(tt.ticks, tick)
 			}
 			return err
-		}, append(opts, jobs.WithLogger(tt.log.logger()))...)
+		}, jobs.WithLogger(tt.log.logger()))
 		if !errors.Is(err, context.Canceled) {
 			tt.Errorf("Every returned %v", err)
 		}
@@ -118,8 +118,8 @@ func TestNoTickRunsTwiceOnRealServers(t *testing.T) {
 // A bubble has one clock, so a replica whose clock is ahead is played by its writes.
 func TestAReplicaWhoseClockIsBehindNeitherRepeatsNorSkips(t *testing.T) {
 	inBubble(t, func(w *world) {
-		recordTick := func(tick time.Duration) {
-			w.redis.Set(w.Context(), watchlock.DataKey(key, "jobs.every"), w.began.Add(tick*period).UTC().Format(time.RFC3339), time.Hour)
+		recordTick := func(tick int) {
+			w.redis.Set(w.Context(), watchlock.DataKey(key, "jobs.every"), w.began.Add(time.Duration(tick)*period).UTC().Format(time.RFC3339), time.Hour)
 		}
 		tt := w.newTimetable(noWork)
 		tt.join()
