@@ -178,8 +178,9 @@ func (m *Manager) List(ctx context.Context, pattern string) iter.Seq2[State, err
 // A follower finds its leader in Holders[0].Label.
 //
 // It may skip states, above all for a slow reader, but it never goes back and always
-// reaches the latest. Changes that this library makes arrive at once, and others
-// within the poll interval. An outage yields one error and, once it is over, the
+// reaches the latest. Changes that this library makes arrive at once, unless the
+// key's cluster slot is migrating, and others within the poll interval.
+// An outage yields one error and, once it is over, the
 // state again. An error that will not pass ends the watch.
 func (m *Manager) Watch(ctx context.Context, key string) iter.Seq2[State, error] {
 	return watch(ctx, m, key)

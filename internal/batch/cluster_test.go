@@ -9,6 +9,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/watchlock/watchlock/internal/keyname"
 	"github.com/watchlock/watchlock/internal/testredis"
 )
 
@@ -145,8 +146,8 @@ func TestAnnouncedAddressesAreCompleted(t *testing.T) {
 func TestKeysHashAsOnARealServer(t *testing.T) {
 	server := testredis.Start(t, "cluster-enabled yes")
 	for _, key := range append(numbered("key", 100), "{tag}ged", "a{b", "{}", "a{}b{c}", "}{", "{{a}}", "\x00\xff{\x80}") {
-		if want := server.Do(t, "cluster", "keyslot", key).Val(); int64(slotOf(key)) != want {
-			t.Errorf("%q is in slot %d, want %d", key, slotOf(key), want)
+		if want := server.Do(t, "cluster", "keyslot", key).Val(); int64(keyname.Slot(key)) != want {
+			t.Errorf("%q is in slot %d, want %d", key, keyname.Slot(key), want)
 		}
 	}
 }

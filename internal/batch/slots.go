@@ -1,12 +1,13 @@
 package batch
 
 import (
-	"cmp"
 	"net"
 	"slices"
 	"strings"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/watchlock/watchlock/internal/keyname"
 )
 
 // A slotMap is a reply to CLUSTER SLOTS, in order, with addresses that can be
@@ -31,7 +32,7 @@ func (m slotMap) primary(key string) string {
 	if len(m) == 0 {
 		return ""
 	}
-	i, _ := slices.BinarySearchFunc(m, slotOf(key), func(r redis.ClusterSlot, slot int) int { return r.End - slot })
+	i, _ := slices.BinarySearchFunc(m, keyname.Slot(key), func(r redis.ClusterSlot, slot int) int { return r.End - slot })
 	return m[min(i, len(m)-1)].Nodes[0].Addr
 }
 
@@ -46,21 +47,6 @@ func (m slotMap) addrs(withReplicas bool) (addrs []string) {
 	}
 	slices.Sort(addrs)
 	return slices.Compact(addrs)
-}
-
-// slotOf is Redis Cluster's hash: CRC-16/XMODEM of the key, or of its hash tag.
-func slotOf(key string) int {
-	_, rest, _ := strings.Cut(key, "{")
-	if tag, _, closed := strings.Cut(rest, "}"); closed {
-		key = cmp.Or(tag, key)
-	}
-	var crc uint16
-	for _, b := range []byte(key) {
-		x := crc>>8 ^ uint16(b)
-		x ^= x >> 4
-		crc = crc<<8 ^ x<<12 ^ x<<5 ^ x
-	}
-	return int(crc % 16384)
 }
 
 // reachable completes an address that the node at origin announced, as go-redis
