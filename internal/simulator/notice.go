@@ -41,7 +41,7 @@ func checkWatchLag(h *History, fail failFunc) {
 		key, lag, end := c.Keys[0], h.bounds.prompt, min(c.Returned, h.lives[c.Worker].closed)
 		for _, changed := range append(h.changes(key, c.Began, end), end-lag-1) {
 			due := changed + lag
-			if changed < c.Began || due >= end || !h.calm(c.Worker, changed-h.bounds.poll, due) {
+			if changed < c.Began || due >= end || !h.calm(c.Worker, changed-h.bounds.poll, due) || h.migrating(changed-h.bounds.poll, due) {
 				continue
 			}
 			shown := sort.Search(len(c.Sightings), func(i int) bool { return c.Sightings[i].At > due })
@@ -52,6 +52,14 @@ func checkWatchLag(h *History, fail failFunc) {
 			}
 		}
 	}
+}
+
+// migrating reports whether, in the span, a script may have had to do without the
+// queue's key, which lists the watchers.
+func (h *History) migrating(from, to time.Duration) bool {
+	return slices.ContainsFunc(h.Faults, func(f Fault) bool {
+		return f.Kind == TryAgain && f.At <= to && from <= f.end()+h.bounds.prompt
+	})
 }
 
 // changes adds to the moments of a key the times at which its holders would expire.
