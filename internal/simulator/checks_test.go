@@ -113,9 +113,9 @@ func serviceSample(action *Action) (s Scenario) {
 	if action == Shards {
 		keys = []string{"g:1", "g:2", "g:3"}
 	}
-	for i := range time.Duration(3) {
+	for _, at := range []time.Duration{0, 4 * time.Second, 8 * time.Second} {
 		s.Workers = append(s.Workers, once(Step{
-			Action: action, Keys: keys, At: i * 4 * time.Second, Timeout: 30 * time.Second, Period: 5 * time.Second, Work: time.Second / 10,
+			Action: action, Keys: keys, At: at, Timeout: 30 * time.Second, Period: 5 * time.Second, Work: time.Second / 10,
 		}))
 	}
 	return s

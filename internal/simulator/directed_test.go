@@ -44,10 +44,10 @@ func TestDeadWaitersCostAtMostThreeSecondsInAll(t *testing.T) {
 				once(Step{Action: Lock, Keys: key, At: 1500 * time.Millisecond}),
 			}}
 			fault := Fault{Kind: kind, At: unlockAt - lead, For: 10 * time.Second}
-			for i := range time.Duration(dead) {
+			for i := range dead {
 				fault.Workers = append(fault.Workers, len(s.Workers))
 				s.Workers = append(s.Workers, once(Step{
-					Action: Lock, Keys: key, At: (i + 1) * 150 * time.Millisecond, Options: Options{TTL: (i + 1) * 10 * time.Second},
+					Action: Lock, Keys: key, At: time.Duration(i+1) * 150 * time.Millisecond, Options: Options{TTL: time.Duration(i+1) * 10 * time.Second},
 				}))
 			}
 			s.Faults = []Fault{fault}
@@ -113,9 +113,10 @@ func TestMaxWaitTellsABusyLockFromAnOutage(t *testing.T) {
 func TestEveryTickCompletesOnceThoughItsRunnerIsKilled(t *testing.T) {
 	const period = 10 * time.Second
 	s := Scenario{Faults: []Fault{{Kind: PowerCut, At: 2*period + time.Second, Workers: []int{0}}}}
-	for i := range time.Duration(5) {
-		w := once(Step{Action: Every, Keys: []string{"job"}, At: 1 + i*time.Second, Period: period, Work: 4 * time.Second, Timeout: 6*period - time.Second - i*time.Second})
-		w.Options.TTL, w.Delays = 3*time.Second, []time.Duration{(1 + i) * time.Millisecond}
+	for i := range 5 {
+		at := 1 + time.Duration(i)*time.Second
+		w := once(Step{Action: Every, Keys: []string{"job"}, At: at, Period: period, Work: 4 * time.Second, Timeout: 6*period - time.Second - at})
+		w.Options.TTL, w.Delays = 3*time.Second, []time.Duration{time.Duration(1+i) * time.Millisecond}
 		s.Workers = append(s.Workers, w)
 	}
 	h := Run(t, s)

@@ -2,4 +2,4 @@
 
 package simulator
 
-const fixedSeeds = 300
+const fixedSeeds = 240

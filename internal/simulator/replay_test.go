@@ -1,6 +1,7 @@
 package simulator
 
 import (
+	"cmp"
 	"flag"
 	"slices"
 	"testing"
@@ -37,10 +38,11 @@ func TestHowExactlySeedsReplay(t *testing.T) {
 		t.Skip("needs -sim.replays")
 	}
 	var differing []uint64
-	for seed := *firstSeed; seed < *firstSeed+fixedSeeds; seed++ {
+	seeds := cmp.Or(*seedCount, fixedSeeds)
+	for seed := *firstSeed; seed < *firstSeed+seeds; seed++ {
 		if !sameHistory(play(t, Generate(seed)), play(t, Generate(seed)), false) {
 			differing = append(differing, seed)
 		}
 	}
-	t.Logf("%d of %d seeds gave the same history twice; these did not: %v", fixedSeeds-len(differing), fixedSeeds, differing)
+	t.Logf("%d of %d seeds gave the same history twice; these did not: %v", seeds-uint64(len(differing)), seeds, differing)
 }
