@@ -161,7 +161,8 @@ func TestWaitIsBriefForASilentMinorityAndBoundedForAMajority(t *testing.T) {
 			began := time.Now()
 			done := s.servers.Wait(time.Second)
 			took := time.Since(began)
-			s.require(done == wantDone && done == (took < time.Second) && took < 1100*time.Millisecond, "with %d silent: %v after %v", silent, done, took)
+			s.require(done == wantDone, "with %d silent it reports %v", silent, done)
+			s.require((took < time.Second) == wantDone && took < 1100*time.Millisecond, "with %d silent it took %v", silent, took)
 		}, 3)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -118,7 +119,7 @@ func FuzzAnyTokenRoundTripsThroughAPage(f *testing.F) {
 			}, "", []any{},
 		})
 		want := protocol.Entry{Stored: token, Weight: weight, TTL: time.Duration(expiry-now) * ms}
-		if got := append(page.Holders, page.Waiters...); err != nil || !reflect.DeepEqual(got, []protocol.Entry{want, want, want}) {
+		if got := slices.Concat(page.Holders, page.Waiters); err != nil || !reflect.DeepEqual(got, []protocol.Entry{want, want, want}) {
 			t.Fatalf("got %+v, %v; want a holder and two waiters like %+v", page, err, want)
 		}
 	})
