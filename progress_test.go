@@ -90,6 +90,7 @@ func TestDeadWaitersDelayTheNextLiveOneByThreeSecondsAtMost(t *testing.T) {
 		"one with a long TTL":  {{asMutex, 1, 1, hour}, liveWaiters(asMutex, 1)},
 		"many of one process":  {{asMutex, 10, 1, usual}, liveWaiters(asMutex, 1)},
 		"many of several":      {{asMutex, 2, 1, hour}, {asMutex, 2, 2, usual}, {asMutex, 1, 3, second}, {asMutex, 2, 1, hour}, liveWaiters(asMutex, 1)},
+		"rising TTLs":          {{asMutex, 1, 1, second}, {asMutex, 1, 2, 2 * second}, {asMutex, 1, 3, hour}, liveWaiters(asMutex, 1)},
 		"between live ones": {
 			liveWaiters(asMutex, 1), {asMutex, 2, 1, hour}, liveWaiters(asMutex, 2), {asMutex, 2, 1, usual}, {asMutex, 1, 2, hour}, liveWaiters(asMutex, 1),
 		},
