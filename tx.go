@@ -224,7 +224,7 @@ func (t transaction) try(ctx context.Context, offers chan<- txOffer) {
 
 // check returns nil if the token holds keys, and conn has watched them since.
 func (t transaction) check(ctx context.Context, conn *redis.Tx, keys []string) error {
-	args, watch := []any{t.lease.token}, []any{"watch"}
+	args, watch := []any{(*batch.Secret)(&t.lease.token)}, []any{"watch"}
 	for _, arg := range (protocol.Release{Check: true}).Args() {
 		args = append(args, arg)
 	}
@@ -289,7 +289,7 @@ func (t transaction) exec(ctx context.Context, conn *redis.Tx, key string) txRes
 	// The touch writes the lock's key and leaves its expiry as it is. That voids an
 	// earlier EXEC that is still on its way, which would undo this one's work. It also
 	// ties the commands to the lock's slot, and gives WAIT a write to wait for.
-	touch := redis.NewCmd(ctx, "eval", scripts.Extend, 1, key, t.lease.token, protocol.Extend{TTL: protocol.KeepExpiry}.Args()[0])
+	touch := redis.NewCmd(ctx, "eval", scripts.Extend, 1, key, (*batch.Secret)(&t.lease.token), protocol.Extend{TTL: protocol.KeepExpiry}.Args()[0])
 	_ = pipe.BatchProcess(ctx, append(slices.Clip(cmds), sentOnce{touch})...) // a pipeline only queues them
 	_, err := pipe.Exec(ctx)
 
