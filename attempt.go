@@ -220,6 +220,11 @@ func (a *attempt) won(h *hold, reply claim.Reply) error {
 
 // endOfRun returns where the keys end that can be asked for at once with the given one.
 func (a *attempt) endOfRun(from int) int {
+	// A call that has waited must not lose its turn by starting over. And of two that only
+	// try, the first key picks one to go on, or each might get in the other's way.
+	if a.announced || !a.wait && from == 0 {
+		return from + 1
+	}
 	if a.oneByOne == nil {
 		return len(a.lease.holds)
 	}
@@ -247,7 +252,7 @@ func (a *attempt) takeAtOnce(from, to int, want protocol.Acquire) error {
 	return errStartOver
 }
 
-// requestAtOnce sends request once for each of holds, and returns the indexes of those that it did not win.
+// requestAtOnce sends request for each of holds, and returns the indexes of those that were refused.
 func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []int, err error) {
 	l, replies, in := a.lock, make([]claim.Reply, len(holds)), a.lock.manager.inboxes.get(1)
 	var pending atomic.Int64
@@ -265,10 +270,18 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 	} else if all.Outcome == vote.Pending {
 		return nil, outageError{batch.ErrNoAnswer}
 	}
+	a.askedAt, request.Fresh = time.Time{}, false
 	for i, reply := range replies {
-		if errors.Is(reply.Err, claim.ErrTokenRepeated) {
+		if reply.Failure == claim.Permanent {
 			return nil, reply.Err
-		} else if reply.Outcome != vote.Won || time.Since(reply.Sent) >= l.leaseDuration() {
+		}
+		// A key whose reply was lost may be this token's. Under a new one it would look busy.
+		if reply.Outcome == vote.Failed || time.Since(reply.Sent) >= l.leaseDuration() {
+			if reply, err = a.request(&holds[i], request); err != nil {
+				return nil, err
+			}
+		}
+		if a.answered = true; reply.Outcome != vote.Won {
 			missed = append(missed, i)
 		} else if err := a.won(&holds[i], reply); err != nil {
 			return nil, err
@@ -279,7 +292,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 
 // request runs acquire.lua on h's key until there is an answer.
 func (a *attempt) request(h *hold, request claim.Acquire) (claim.Reply, error) {
-	request.Inline = true
+	request.Inline = a.ctx.Err() == nil // or a cancelled call could go on from key to key
 	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
 		h.claim.Acquire(request, done)
 		request.Fresh = false // the next may find what this one got
@@ -300,23 +313,15 @@ func (a *attempt) align() error {
 	defer func() { lease.fence = fence }() // each key's counter goes past it, and reports that
 	request := claim.Acquire{Acquire: protocol.Acquire{TTL: a.keyTTL, From: lease.token, Floor: fence}}
 	missed, err := a.requestAtOnce(lease.holds, request)
-	if err != nil {
-		return err
+	if len(missed) > 0 {
+		return errTaken
 	}
-	for _, i := range missed {
-		if reply, err := a.request(&lease.holds[i], request); err != nil {
-			return err
-		} else if reply.Outcome != vote.Won {
-			return errTaken
-		} else if err := lease.confirm(&lease.holds[i], reply.Sent); err != nil {
-			return err
-		}
-	}
-	return nil
+	return err
 }
 
 // rollBack gives up whatever the lease's token may have got, including a grant
-// that it has not heard of. It waits briefly for the keys that the token is known
+// that it has not heard of: a token that was given a place in the queue is always
+// released, and the release passes the lock on. It waits briefly for the keys that the token is known
 // to hold, so that the caller finds them free. It reports whether all is surely undone.
 func (a *attempt) rollBack() (undone bool) {
 	a.lease.end(ErrNotHeld)

@@ -32,6 +32,10 @@ var (
 	checkScript = redis.NewScript(scripts.Release)
 )
 
+const touchScript = `local left = redis.call('PTTL', KEYS[1])
+if left > 0 then redis.call('PEXPIRE', KEYS[1], string.format('%.0f', left)) end
+return 1`
+
 // maxTxPause keeps a transaction that has lost many races in the running.
 const maxTxPause = 100 * time.Millisecond
 
@@ -52,7 +56,7 @@ func DataKey(key, name string) string { return keyname.Data(key, name) }
 // with no change: a share's does, and old servers do not count expiry as one.
 type transaction struct {
 	lease *Lease
-	cmds  []redis.Cmder // the caller's; a try sends copies, as it may outlive the call
+	cmds  []redis.Cmder // the caller's, or in a try copies of them, as it may outlive the call
 }
 
 // A txResult is how a try ended.
@@ -121,7 +125,8 @@ func (t transaction) run(ctx context.Context) txResult {
 	for cmp.Or(t.lease.endedBy(), bounded.Err()) == nil {
 		select {
 		case <-next.C:
-			l.manager.tasks.Go(func() { t.try(bounded, offers) })
+			own := t.clone() // here, because the caller's commands are its own again once run returns
+			l.manager.tasks.Go(func() { own.try(bounded, offers) })
 			next.Reset(l.requestTimeout() / 8)
 		case offer := <-offers:
 			result := txResult{err: offer.err}
@@ -150,6 +155,14 @@ func (t transaction) run(ctx context.Context) txResult {
 		return txResult{err: outageError{fmt.Errorf("the transaction did not run within %v: %w", l.callTimeout(), last)}}
 	}
 	return txResult{err: outageError{withLastFailure(fmt.Errorf("the transaction did not run: %w", whyOver(ctx)), last)}}
+}
+
+func (t transaction) clone() transaction {
+	cmds := make([]redis.Cmder, len(t.cmds))
+	for i, cmd := range t.cmds {
+		cmds[i] = cmd.Clone()
+	}
+	return transaction{t.lease, cmds}
 }
 
 // whyOver tells the end of the caller's context from the call timeout.
@@ -282,14 +295,11 @@ func (t transaction) exec(ctx context.Context, conn *redis.Tx, key string) txRes
 	if cause := t.lease.endedBy(); cause != nil {
 		return txResult{err: cause}
 	}
-	pipe, cmds := conn.TxPipeline(), make([]redis.Cmder, len(t.cmds))
-	for i, cmd := range t.cmds {
-		cmds[i] = cmd.Clone()
-	}
+	pipe, cmds := conn.TxPipeline(), t.cmds
 	// The touch writes the lock's key and leaves its expiry as it is. That voids an
 	// earlier EXEC that is still on its way, which would undo this one's work. It also
 	// ties the commands to the lock's slot, and gives WAIT a write to wait for.
-	touch := redis.NewCmd(ctx, "eval", scripts.Extend, 1, key, (*batch.Secret)(&t.lease.token), protocol.Extend{TTL: protocol.KeepExpiry}.Args()[0])
+	touch := redis.NewCmd(ctx, "eval", touchScript, 1, key)
 	_ = pipe.BatchProcess(ctx, append(slices.Clip(cmds), sentOnce{touch})...) // a pipeline only queues them
 	_, err := pipe.Exec(ctx)
 

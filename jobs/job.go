@@ -19,6 +19,8 @@ const (
 
 	// retryPause keeps a failure that comes at once from being repeated in a tight loop.
 	retryPause = 250 * time.Millisecond
+	// leastPersistence is for a lease fresh from a hand-off, whose deadline is very near.
+	leastPersistence = 10 * time.Second
 )
 
 var errNilFunc = errors.New("the function to run is nil")
@@ -88,12 +90,12 @@ func (j *job) write(ctx context.Context, at time.Time, keep time.Duration) error
 // can outlast one Tx, so it goes on for as long as the lease would without renewal.
 func transact(ctx, tryCtx context.Context, queue func(redis.Pipeliner)) error {
 	lease, _ := watchlock.FromContext(ctx)
-	for until := lease.Deadline(); ; {
+	for began, until := time.Now(), lease.Deadline(); ; {
 		err := lease.Tx(tryCtx, func(p redis.Pipeliner) error {
 			queue(p)
 			return nil
 		})
-		if !errors.Is(err, watchlock.ErrUnavailable) || !time.Now().Before(until) || !sleep(ctx, retryPause) {
+		if !errors.Is(err, watchlock.ErrUnavailable) || !time.Now().Before(until) && time.Since(began) >= leastPersistence || !sleep(ctx, retryPause) {
 			return err
 		}
 	}
