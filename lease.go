@@ -169,7 +169,8 @@ func (l *Lease) Deadline() time.Time {
 // They never run twice. After an error they have not run, with three exceptions:
 // [ErrOutcomeUnknown], when they may run up to the next Tx or holder;
 // [ErrNotReplicated]; and a command's own failure, since Redis undoes nothing.
-// [redis.Nil] is no failure.
+// [redis.Nil] is no failure. After ErrOutcomeUnknown, a byte slice that a command was
+// given may still be read.
 //
 // Tx rides out errors for up to five seconds, and returns as soon as ctx ends. It
 // starts over when the lock's key changes, so a shared lock whose holders change

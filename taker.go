@@ -59,7 +59,13 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 	// A second share jumps the queue, because those in it may be waiting for the first.
 	first := want
 	first.Jump = a.nested
-	reply, err := a.firstRequest(h, claim.Acquire{Acquire: first})
+	var reply claim.Reply
+	var err error
+	if send := func() { reply, err = a.firstRequest(h, claim.Acquire{Acquire: first}) }; a.nested || want.Share == (protocol.Share{Weight: 1}) {
+		send() // a crowd of readers may all get in
+	} else {
+		a.lock.manager.waitlist.firstRequest(h.claim.Keys().Lock(), send)
+	}
 	if err != nil || reply.Outcome == vote.Won {
 		return reply, err
 	}

@@ -3,16 +3,18 @@ package watchlock
 import (
 	"container/list"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/watchlock/watchlock/internal/protocol"
 )
 
 const (
-	// The waiters behind a key's first refresh their places at most this often, all
-	// together, after a burst of the given length. So a crowd cannot swamp Redis.
-	refreshSpacing = 200 * time.Microsecond
-	refreshBurst   = 50 * time.Millisecond
+	// Only so many of the waiters behind a key's first have a request out at a time.
+	// So a crowd goes at the pace of Redis, and leaves room for other keys.
+	mostRefreshes = 64
+	// With more first requests out than this, those for one key are limited too.
+	manyFirstRequests = 256
 	// A place lasts at least this long for each of the key's waiters here, which
 	// holds their routine refreshes to a thousand a second.
 	placeTTLPerWaiter = 3 * time.Millisecond
@@ -31,10 +33,13 @@ const (
 type waitlist struct {
 	listener *listener
 
+	firstRequests atomic.Int64 // how many calls are in firstRequest
+
 	mu      sync.Mutex // also guards the waiters and the queues
 	lastID  int64
 	waiters map[int64]*waiter
 	queues  map[string]*localQueue
+	crowds  map[string]int // the first requests out for each key, beyond manyFirstRequests
 }
 
 // A localQueue is the part of a key's queue that belongs to this Manager.
@@ -42,7 +47,8 @@ type localQueue struct {
 	key         string
 	joined      int       // with those that Redis has yet to give a place
 	placed      list.List // the others, in order of arrival
-	nextRefresh time.Time // the end of the refreshes that have been spaced out
+	turns       int       // how many waiters have a turn to refresh
+	nextTurns   list.List // those that wait for one
 	silentSince time.Time // the sending of the first refresh since one was answered, if any
 }
 
@@ -70,7 +76,35 @@ type waiter struct {
 	refreshNow bool      // something has happened since the last refresh was sent
 	refreshAt  time.Time // to keep the place
 	pollAt     time.Time // if first here, or promised
-	turn       time.Time // if set, when its spaced-out refresh may go
+	hasTurn    bool
+	turnEntry  *list.Element // in queue.nextTurns
+	asking     bool          // a refresh has had no answer yet
+}
+
+// firstRequest runs send, unless a crowd of calls is asking for key already. Nearly
+// all of those will be refused, so the rest go straight to the queue, which paces them.
+func (wl *waitlist) firstRequest(key string, send func()) {
+	defer wl.firstRequests.Add(-1)
+	if wl.firstRequests.Add(1) > manyFirstRequests {
+		defer wl.countCrowd(key, -1)
+		if wl.countCrowd(key, 1) > mostRefreshes {
+			return
+		}
+	}
+	send()
+}
+
+func (wl *waitlist) countCrowd(key string, change int) int {
+	wl.mu.Lock()
+	defer wl.mu.Unlock()
+	if wl.crowds == nil {
+		wl.crowds = map[string]int{}
+	}
+	n := wl.crowds[key] + change
+	if wl.crowds[key] = n; n == 0 {
+		delete(wl.crowds, key)
+	}
+	return n
 }
 
 // join adds a waiter for key, which asks for the front of the queue if front is set.
@@ -106,6 +140,7 @@ func (wl *waitlist) leave(w *waiter, won, exclusive bool) {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
 	delete(wl.waiters, w.id)
+	w.endTurn()
 	if won {
 		w.queue.silentSince = time.Time{}
 	}
@@ -133,13 +168,10 @@ func (wl *waitlist) untilRefresh(w *waiter) time.Duration {
 	if due.After(now) || polls || w.hasGrant() {
 		return due.Sub(now)
 	}
-	if q := w.queue; w.turn.IsZero() {
-		if earliest := now.Add(-refreshBurst); q.nextRefresh.Before(earliest) {
-			q.nextRefresh = earliest
-		}
-		w.turn, q.nextRefresh = q.nextRefresh, q.nextRefresh.Add(refreshSpacing)
+	if w.takeTurn() {
+		return 0
 	}
-	return w.turn.Sub(now)
+	return protocol.Never // endTurn wakes it
 }
 
 // refreshing returns the place to ask for in the refresh that w is about to send.
@@ -154,7 +186,10 @@ func (wl *waitlist) refreshing(w *waiter) *protocol.QueueEntry {
 		w.placeFor = max(w.placeFor, time.Duration(w.queue.joined)*placeTTLPerWaiter)
 	}
 	w.promised = !quiet && w.window() < w.placeFor
-	w.lastSent, w.refreshNow, w.turn = time.Since(w.joined), false, time.Time{}
+	if w.asking { // the last one failed, and an outage must reach those behind too
+		w.endTurn()
+	}
+	w.lastSent, w.refreshNow, w.asking = time.Since(w.joined), false, true
 	return &protocol.QueueEntry{
 		Channel: w.address.channel(), Echo: protocol.Echo{Waiter: w.id, Stamp: w.lastSent, PlaceTTL: w.placeFor},
 		Window: w.window(), Quiet: quiet,
@@ -166,6 +201,8 @@ func (wl *waitlist) refreshing(w *waiter) *protocol.QueueEntry {
 func (wl *waitlist) queued(w *waiter, reply protocol.Reply) {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
+	w.asking = false
+	w.endTurn()
 	sent, now := w.joined.Add(w.lastSent), time.Now()
 	w.lastQueued, w.roundTrip, w.queue.silentSince = w.lastSent, now.Sub(sent), time.Time{}
 	w.refreshAt, w.pollAt = sent.Add(w.placeFor/3), sent.Add(w.pollEvery())
@@ -245,6 +282,34 @@ func (w *waiter) pollEvery() time.Duration { return min(w.poll, w.placeTTL()/3) 
 func (w *waiter) requestRefresh() {
 	w.refreshNow = true
 	signal(w.wake)
+}
+
+// takeTurn reports whether w may refresh now, and otherwise puts it in line for that.
+func (w *waiter) takeTurn() bool {
+	switch q := w.queue; {
+	case w.hasTurn || w.turnEntry != nil:
+	case q.turns < mostRefreshes:
+		w.hasTurn = true
+		q.turns++
+	default:
+		w.turnEntry = q.nextTurns.PushBack(w)
+	}
+	return w.hasTurn
+}
+
+// endTurn passes w's turn on, or takes it out of the line for one.
+func (w *waiter) endTurn() {
+	switch q := w.queue; {
+	case w.turnEntry != nil:
+		q.nextTurns.Remove(w.turnEntry)
+	case w.hasTurn && q.nextTurns.Len() == 0:
+		q.turns--
+	case w.hasTurn:
+		next := q.nextTurns.Remove(q.nextTurns.Front()).(*waiter)
+		next.hasTurn, next.turnEntry = true, nil
+		signal(next.wake)
+	}
+	w.hasTurn, w.turnEntry = false, nil
 }
 
 func (w *waiter) stepIn() {

@@ -22,8 +22,8 @@ func hasShardedChannels(t *testing.T, server *testredis.Server) bool {
 	return server.Admin.PubSubShardChannels(t.Context(), "*").Err() == nil
 }
 
-func startShardedCluster(t *testing.T, config ...string) *testredis.Cluster {
-	cluster := testredis.StartCluster(t, config...)
+func startShardedCluster(t *testing.T) *testredis.Cluster {
+	cluster := testredis.StartCluster(t)
 	if !hasShardedChannels(t, cluster.Nodes[0]) {
 		t.Skip("sharded channels came with Redis 7.0")
 	}
@@ -130,7 +130,8 @@ func TestAWatchHearsOnAShardedChannel(t *testing.T) {
 	locks, node := manageCluster(t, cluster, noPolling), cluster.Owner(t, "job")
 	next, stop := iter.Pull2(locks.Watch(patient(t), "job"))
 	defer stop()
-	next()
+	_, first, _ := next()
+	must(t, first)
 	awaitSharded(t, node, "job")
 	hold(t, mutex, locks, "job")
 	if state, err, _ := next(); err != nil || len(state.Holders) != 1 || calls(t, node, "spublish") == 0 {
