@@ -17,8 +17,9 @@ var errNoSuchHolder = fmt.Errorf("%w by that token", ErrNotHeld)
 // An eviction is an operator's call against somebody else's hold.
 type eviction struct {
 	call
-	keys  protocol.Keys
-	token string
+	keys    protocol.Keys
+	token   string
+	divided bool // the check found no majority for or against the token
 }
 
 // evict runs act if token holds key. The check comes first for two reasons. A
@@ -50,6 +51,7 @@ func (e *eviction) check() error {
 		holder.Check(claim.Counting{TieWait: e.lock.longTieWait()}, done)
 	})
 	e.mayHaveRun = false // a check has no effect to be in doubt about
+	e.divided = reply.Outcome == vote.Split
 	if reply.Outcome == vote.Lost {
 		return errNoSuchHolder
 	}
@@ -91,6 +93,8 @@ func (e *eviction) revoke() error {
 		return err
 	case !marked && !e.mayHaveRun:
 		return errNoSuchHolder
+	case !marked && e.divided:
+		return fmt.Errorf("the hold may have been revoked: %w", outageError{batch.ErrNoAnswer})
 	}
 	return nil // if the marker is gone too, the holder has already unlocked or lapsed
 }
