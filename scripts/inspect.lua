@@ -16,7 +16,7 @@
 --   starts   {holder, ms, ...}: when each of the page's holders that waited got the lock
 
 local key, queue, page = KEYS[1], KEYS[2], ARGV[1] or ''
-local from_expiry, skip, after_arrival = string.match(page == 'first' and '0 0 0' or page, '^(%d+) (%d+) (%d+)$')
+local from_expiry, skip, after_arrival, after_holder = string.match(page == 'first' and '0 0 0 ' or page, '^(%d+) (%d+) (%d+) (.*)$')
 local watch_ms, channel = tonumber(string.match(ARGV[2] or '', '^[1-9]%d*$') or 0), ARGV[3]
 if not key or KEYS[3] or (page ~= '' and not skip) or ARGV[4]
     or (ARGV[2] and (watch_ms == 0 or watch_ms > 2 ^ 40 or not channel)) then
@@ -94,8 +94,12 @@ local function read_start(holder)
 end
 
 -- Pages go by rising expiry, so a holder that renews between two is never missed.
+-- skip counts those already listed at from_expiry. If one of them has gone, the count
+-- no longer ends at after_holder, and they all come again.
 local function read_page_of_shares()
+  skip = tonumber(skip)
   if tonumber(from_expiry) < now() then from_expiry, skip = int(now()), 0 end
+  if skip > 0 and redis.call('ZRANGEBYSCORE', key, from_expiry, from_expiry, 'LIMIT', skip - 1, 1)[1] ~= after_holder then skip = 0 end
   local shares = redis.call('ZRANGEBYSCORE', key, from_expiry, '+inf', 'WITHSCORES', 'LIMIT', skip, PAGE)
   add(content, SIZE, redis.call('ZSCORE', key, SIZE))
   local weighted = any_weights()
@@ -105,7 +109,7 @@ local function read_page_of_shares()
     if weight then add(content, WEIGHT .. token, weight) end
     add(content, token, expiry)
     read_start(token)
-    from_expiry, skip = expiry, tonumber(expiry) == tonumber(from_expiry) and skip + 1 or 1
+    from_expiry, skip, after_holder = expiry, tonumber(expiry) == tonumber(from_expiry) and skip + 1 or 1, token
   end
   more = more or #shares == 2 * PAGE
 end
@@ -128,7 +132,7 @@ end
 if queue then
   if skip then read_page_of_places() else places = redis.call('ZRANGEBYSCORE', queue, '(0', '+inf') end
 end
-local next_page = skip and (more and int(tonumber(from_expiry)) .. ' ' .. skip .. ' ' .. after_arrival or '')
+local next_page = skip and (more and table.concat({int(tonumber(from_expiry)), skip, after_arrival, after_holder}, ' ') or '')
 local left = redis.call('PTTL', key)
 if left == -2 then kind, content, starts = 'none', {}, {} end -- some servers let a key expire in mid-script
 return {kind, left, now(), content, places, next_page, skip and starts}

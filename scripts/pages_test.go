@@ -107,8 +107,8 @@ func TestPagesMissNobodyWhenOthersRenewOrLeaveInBetween(t *testing.T) {
 			b := newBench(t)
 			want := b.crowd(1500, tied, 1500)
 			first := b.page("first")
-			b.replies("extend.lua job , r0005 7200000", "1")
-			b.replies("release.lua job q , r0006", "1")
+			b.replies("extend.lua job , r0999 7200000", "1")
+			b.replies("release.lua job q , r0998", "1")
 			b.replies("release.lua job q , w5", "0")
 			rest := b.pagesFrom(first.next)
 			b.lists(page{holders: slices.Compact(slices.Sorted(slices.Values(append(first.holders, rest.holders...)))),
