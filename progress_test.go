@@ -110,6 +110,7 @@ func TestDeadWaitersDelayTheNextLiveOneByThreeSecondsAtMost(t *testing.T) {
 func TestMoreDeadWaitersThanOneScriptCallDropsCostNoMore(t *testing.T) {
 	for name, queue := range map[string][]stretch{
 		"mutexes": {{asMutex, 120, 1, time.Hour}, {asMutex, 100, 2, 20 * time.Second}, liveWaiters(asMutex, 1)},
+		"readers": {{asReader, 220, 1, time.Hour}, liveWaiters(asMutex, 1)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(f *fixture) { f.requireDeadWaitersCostLittle(deaths["dead"], queue) })
