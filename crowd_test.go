@@ -2,6 +2,7 @@ package watchlock_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"runtime/debug"
@@ -197,5 +198,17 @@ func TestLongestKeyIsLockedQueuedForAndFenced(t *testing.T) {
 		f.awaitWaiters(f.key, 1)
 		f.requireNoError(holder.Unlock(f.ctx))
 		f.requireNoError(waiting.awaitResult())
+	})
+}
+
+func TestTryAcquireNeverCallsTheDeadHoldersPermitsLocked(t *testing.T) {
+	aloneOnRedis(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager(withoutPolling...)
+		sem := m.Semaphore(f.key, deadShares+1)
+		f.mustAcquire(sem.Acquire(f.ctx, 1))
+		f.addDeadShares()
+		proxy.Delay(2 * time.Millisecond)
+		_, err := sem.TryAcquire(f.ctx, deadShares)
+		f.require(err == nil || errors.Is(err, watchlock.ErrUnavailable), "got error %v, though the permits are free", err)
 	})
 }

@@ -1,6 +1,7 @@
 package watchlock
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -9,6 +10,8 @@ import (
 	"github.com/watchlock/watchlock/internal/protocol"
 	"github.com/watchlock/watchlock/internal/vote"
 )
+
+var errBacklog = errors.New("the key's lapsed holders and waiters are still being cleared away")
 
 var errSecondNested = fmt.Errorf("%w: another holder is waiting for more permits too, so the two could deadlock", ErrReentrant)
 
@@ -38,8 +41,11 @@ func (tryTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, e
 	// A script clears away only so many dead holders and waiters at a time. If
 	// there may be more, the refusal is not yet the truth.
 	for err == nil && reply.Outcome != vote.Won {
-		if reply.RetryIn > 0 || time.Since(began) >= briefOutage {
+		switch late := time.Since(began) >= briefOutage; {
+		case reply.RetryIn > 0, late && a.wait: // a call that waits comes back for more
 			return reply, ErrLocked
+		case late:
+			return reply, outageError{errBacklog}
 		}
 		if err = a.sleep(time.Millisecond); err == nil {
 			reply, err = a.request(h, claim.Acquire{Acquire: want})
