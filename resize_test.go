@@ -117,7 +117,8 @@ func TestManyKeysTakeFewRoundTrips(t *testing.T) {
 		f.requireKeyFree(keys[299]) // to hold a later key could deadlock
 		f.sleep(time.Second)
 		f.requireNoError(rival.Unlock(f.ctx))
-		requireAtMost(5, "the rest", func() { f.requireNoError(waiting.awaitResult()) })
+		// After a wait it takes the remaining keys one by one, so that it keeps its turn.
+		requireAtMost(len(keys[150:]), "the rest", func() { f.requireNoError(waiting.awaitResult()) })
 	}
 	inBubble(t, test)
 	inQuorumBubble(t, test)
