@@ -11,6 +11,7 @@ import (
 // What the proxies look for in a lock's traffic.
 const (
 	scriptCall   = "evalsha"
+	handshake    = "hello"
 	successReply = ":1\r\n"
 )
 
@@ -32,9 +33,12 @@ var delay = fault{"delay", ttl, func(d *duel) {
 			defer link.Delay(0)
 		}
 	}
-	calls := d.holder.links[d.primary].Counter(scriptCall)
+	// If the holder's only connection is awaiting a reply now, and the lag outlasts the
+	// request timeout, all that it sends from here on is handshakes.
+	link := d.holder.links[d.primary]
+	calls, handshakes := link.Counter(scriptCall), link.Counter(handshake)
 	time.Sleep(ttl)
-	d.await("a request has been delayed", func() bool { return calls() > 0 })
+	d.await("a request has been delayed", func() bool { return calls()+handshakes() > 0 })
 }}
 
 // lostReplies drops the replies that matter: those to requests that took effect.
