@@ -146,7 +146,7 @@ func (l *lock) lead(ctx context.Context, fn func(context.Context) error) error {
 				return err
 			}
 			pause.Reset()
-		} else if ctx == nil || ctx.Err() != nil || !errors.Is(err, ErrUnavailable) {
+		} else if ctx == nil || !errors.Is(err, ErrUnavailable) || errors.Is(err, ctx.Err()) {
 			return err
 		}
 		select {
