@@ -109,7 +109,11 @@ func (t *turn) toil(ctx context.Context, hold *Hold, lease *watchlock.Lease) {
 	for i := 0; i < c.Reports && t.now()+c.Report < end && ctx.Err() == nil; i++ {
 		t.pause(ctx, c.Report)
 		watchlock.Progress(lease.Context())
-		t.record(func(now time.Duration) { hold.Reported = append(hold.Reported, now) })
+		t.record(func(now time.Duration) {
+			for fed := hold; fed != nil; fed = fed.Call.outer { // a report also counts for the leases around it
+				fed.Reported = append(fed.Reported, now)
+			}
+		})
 	}
 	for left := c.Txs; left > 0; left-- {
 		t.pause(ctx, (end-t.now())/time.Duration(left))
