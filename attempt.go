@@ -75,7 +75,8 @@ func (a *attempt) run() (*Lease, error) {
 
 func (a *attempt) fail(err error) error {
 	// The caller's context has not ended, so the error must not say that it has.
-	if errors.Is(err, errMaxWait) && errors.Is(err, ErrUnavailable) {
+	onlySlow := a.answered && !a.refused && !a.announced // the time went on taking free keys
+	if errors.Is(err, errMaxWait) && (onlySlow || errors.Is(err, ErrUnavailable)) {
 		err = withLastFailure(fmt.Errorf("%w within the maximum wait of %v", ErrUnavailable, a.maxWait), a.lastErr)
 	} else if errors.Is(err, errMaxWait) {
 		err = fmt.Errorf("%w, and still so after the maximum wait of %v", ErrLocked, a.maxWait)
@@ -282,7 +283,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 			}
 		}
 		if a.answered = true; reply.Outcome != vote.Won {
-			missed = append(missed, i)
+			a.refused, missed = true, append(missed, i)
 		} else if err := a.won(&holds[i], reply); err != nil {
 			return nil, err
 		}

@@ -37,7 +37,8 @@ type call struct {
 	lastErr    error         // of the outage under way, if any
 	askedAt    time.Time     // the start of the request that awaits an answer, if any
 	answered   bool          // some request has had one
-	roundTrip  time.Duration // of the last that has
+	refused    bool          // some answer has been no
+	roundTrip  time.Duration // of the last refusal
 	mayHaveRun bool          // a request may have taken effect without its reply showing it
 	timer      *time.Timer
 }
@@ -92,7 +93,7 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 		case reply.Outcome != vote.Failed:
 			c.lastErr, c.askedAt, c.answered = nil, time.Time{}, true
 			if reply.Outcome != vote.Won { // a grant's age is no round trip
-				c.roundTrip = age
+				c.refused, c.roundTrip = true, age
 			}
 			return reply, nil
 		case reply.Failure == claim.Permanent:

@@ -210,6 +210,18 @@ func TestMaxWaitEndsAnOutageAsUnavailable(t *testing.T) {
 	})
 }
 
+func TestMaxWaitThatEndsAmongFreeKeysIsNotLocked(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager()
+		f.requireNoError(f.mustLock(m.Mutex(f.key)).Unlock(f.ctx)) // it connects
+		f.settle()
+		proxy.Delay(10 * time.Millisecond)
+		options := []watchlock.Option{watchlock.WithFencing(), watchlock.WithMaxWait(30 * time.Millisecond)}
+		f.requireMatchesOnly("TryLock", m.MultiMutex([]string{"a", "b"}, options...).TryLock(f.ctx), watchlock.ErrUnavailable)
+		f.requireMatchesOnly("Lock", m.MultiMutex([]string{"c", "d"}, options...).Lock(f.ctx), watchlock.ErrUnavailable)
+	})
+}
+
 func TestWaitingForOneselfIsReentrantAndStillLocked(t *testing.T) {
 	onEveryDeployment(t, func(f *fixture) {
 		m := f.newManager()

@@ -109,8 +109,8 @@ func WithMaxHold(d time.Duration) Option {
 }
 
 // WithMaxWait bounds the wait for the lock, and never the work under it. A call
-// that has waited for d returns [ErrLocked], or [ErrUnavailable] if Redis was not
-// answering. One that waits behind another goroutine on the same Mutex value
+// that has waited for d returns [ErrLocked], or [ErrUnavailable] if Redis was silent
+// or too slow. One that waits behind another goroutine on the same Mutex value
 // cannot tell which, and returns ErrLocked. [Mutex.Lead] ignores the option.
 // Zero means no maximum.
 func WithMaxWait(d time.Duration) Option {
