@@ -75,7 +75,8 @@ func work(ctx context.Context, client *redis.Client, ttl time.Duration, name str
 			story.tell(name, "works on; the watchdog has renewed its lease")
 			if unlucky {
 				story.tell("operator", "revokes "+name+"'s hold")
-				if err := locks.Revoke(ctx, key, lease.Token()); err != nil {
+				// An operator has a context of its own. This one ends as the revocation lands.
+				if err := locks.Revoke(context.WithoutCancel(ctx), key, lease.Token()); err != nil {
 					return err
 				}
 			}
