@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/internal/testredis"
+	"os/signal"
 )
 
 const actAsCommand = "WATCHLOCK_TEST_ACT_AS_COMMAND"
@@ -25,6 +27,12 @@ const actAsCommand = "WATCHLOCK_TEST_ACT_AS_COMMAND"
 func TestMain(m *testing.M) {
 	if os.Getenv(actAsCommand) != "" {
 		main()
+	}
+	// Children inherit an ignored signal, as under nohup, but not a caught one.
+	for _, sig := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
+		if signal.Ignored(sig) {
+			signal.Notify(make(chan os.Signal, 1), sig)
+		}
 	}
 	_ = flag.Set("test.parallel", "8") // the tests mostly wait; -parallel still overrides this
 	os.Exit(m.Run())
