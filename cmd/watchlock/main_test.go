@@ -4,6 +4,7 @@ import (
 	"flag"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -17,7 +18,6 @@ import (
 
 	"github.com/watchlock/watchlock"
 	"github.com/watchlock/watchlock/internal/testredis"
-	"os/signal"
 )
 
 const actAsCommand = "WATCHLOCK_TEST_ACT_AS_COMMAND"
