@@ -149,9 +149,6 @@ func readPage(ctx context.Context, s *settings, server *batch.Sender, call *batc
 			request.Withdraw()
 			return protocol.Snapshot{}, outageError{withLastFailure(batch.ErrNoAnswer, lastErr)}
 		}
-		select {
-		case <-time.After(pause.Next()):
-		case <-ctx.Done():
-		}
+		backoff.Sleep(ctx, pause.Next())
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/backoff"
 )
 
 // maxSleep bounds how long a step of the wall clock, or a suspend, goes unnoticed.
@@ -48,7 +49,7 @@ func Every(ctx context.Context, locks *watchlock.Manager, key string, period tim
 			return err
 		default:
 			s.logger.WarnContext(ctx, "watchlock job will try again", "error", err)
-			sleep(ctx, min(retryPause<<min(failures, 4), period))
+			backoff.Sleep(ctx, min(retryPause<<min(failures, 4), period))
 			failures++
 		}
 	}
@@ -180,7 +181,7 @@ func later(a, b time.Time) time.Time {
 
 // sleepUntil waits for a time by the wall clock, or for ctx to end.
 func sleepUntil(ctx context.Context, t time.Time) {
-	for left := time.Until(t); left > 0 && sleep(ctx, min(left, maxSleep)); {
+	for left := time.Until(t); left > 0 && backoff.Sleep(ctx, min(left, maxSleep)); {
 		left = time.Until(t)
 	}
 }

@@ -10,13 +10,11 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/backoff"
+	"github.com/watchlock/watchlock/internal/limits"
 )
 
 const (
-	// The bounds on a period, and on how long a success is kept.
-	minDuration = time.Millisecond
-	maxDuration = 10 * 365 * 24 * time.Hour
-
 	// retryPause keeps a failure that comes at once from being repeated in a tight loop.
 	retryPause = 250 * time.Millisecond
 	// leastPersistence is for a lease fresh from a hand-off, whose deadline is very near.
@@ -57,9 +55,9 @@ func (j *job) wrap(err error) error { return fmt.Errorf("job %.1024q: %w", j.key
 
 func checkDuration(name string, d time.Duration) error {
 	switch {
-	case d < minDuration:
-		return fmt.Errorf("%s is %v, and the least is %v; a bare number counts nanoseconds, so write 30*time.Second", name, d, minDuration)
-	case d > maxDuration:
+	case d < limits.MinDuration:
+		return fmt.Errorf("%s is %v, and the least is %v; a bare number counts nanoseconds, so write 30*time.Second", name, d, limits.MinDuration)
+	case d > limits.MaxDuration:
 		return fmt.Errorf("%s is %v, and the most is ten years", name, d)
 	}
 	return nil
@@ -95,18 +93,8 @@ func transact(ctx, tryCtx context.Context, queue func(redis.Pipeliner)) error {
 			queue(p)
 			return nil
 		})
-		if !errors.Is(err, watchlock.ErrUnavailable) || !time.Now().Before(until) && time.Since(began) >= leastPersistence || !sleep(ctx, retryPause) {
+		if !errors.Is(err, watchlock.ErrUnavailable) || !time.Now().Before(until) && time.Since(began) >= leastPersistence || !backoff.Sleep(ctx, retryPause) {
 			return err
 		}
-	}
-}
-
-// sleep reports false if ctx ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/backoff"
 )
 
 const (
@@ -56,7 +57,7 @@ func (w *worker) balance(ctx context.Context) {
 				again = time.After(min(time.Since(changed)/4, longest))
 			}
 		}
-		sleep(ctx, minSearchPause) // also gathers a burst of changes into one round
+		backoff.Sleep(ctx, minSearchPause) // also gathers a burst of changes into one round
 		select {
 		case <-w.wake:
 		case <-again:
@@ -68,7 +69,7 @@ func (w *worker) balance(ctx context.Context) {
 func (w *worker) calmView(ctx context.Context) *view {
 	for began := time.Now(); ; {
 		v := w.view.Load()
-		sleep(ctx, calmFor)
+		backoff.Sleep(ctx, calmFor)
 		if latest := w.view.Load(); latest == v || time.Since(began) >= maxCalmWait {
 			return latest
 		}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/backoff"
 )
 
 // The pause before a fn that returned by itself is called again.
@@ -40,9 +41,10 @@ func (c *claim) giveUp() {
 
 // startClaim tries once for a shard that was seen free, and queues for any other.
 func (w *worker) startClaim(ctx context.Context, name string, seen watchlock.State) {
-	do := w.mutex(name).Do
+	mutex := w.mutex(name)
+	do := mutex.Do
 	if seen.Kind == watchlock.KindFree && len(seen.Waiters) == 0 {
-		do = w.mutex(name).TryDo
+		do = mutex.TryDo
 	}
 	c := new(claim)
 	ctx, c.cancel = context.WithCancelCause(ctx)
@@ -63,7 +65,7 @@ func (w *worker) startClaim(ctx context.Context, name string, seen watchlock.Sta
 		}
 		if !busy(err) && withoutEndOf(ctx, err) != nil {
 			w.report(ctx, "shards: cannot take a shard", err, "shard", name)
-			sleep(ctx, retryPause)
+			backoff.Sleep(ctx, retryPause)
 		}
 	})
 }
@@ -98,6 +100,6 @@ func (w *worker) own(ctx context.Context, name string, c *claim) {
 		} else {
 			w.logger.WarnContext(ctx, "shards: a shard returned by itself", "shard", name, "restart_in", pause)
 		}
-		sleep(ctx, pause)
+		backoff.Sleep(ctx, pause)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/backoff"
 )
 
 const (
@@ -108,7 +109,7 @@ func (w *worker) stayMember(ctx context.Context) {
 		if err = withoutEndOf(ctx, err); err != nil {
 			w.report(ctx, "shards: not a member of the group", err)
 		}
-		sleep(ctx, retryPause-time.Since(began))
+		backoff.Sleep(ctx, retryPause-time.Since(began))
 	}
 }
 

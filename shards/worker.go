@@ -138,10 +138,3 @@ func withoutEndOf(ctx context.Context, err error) error {
 	}
 	return err
 }
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-}

@@ -2,6 +2,7 @@
 package backoff
 
 import (
+	"context"
 	"math/rand/v2"
 	"time"
 )
@@ -28,3 +29,13 @@ func (b *Backoff) Next() time.Duration {
 
 // Reset makes the next pause as short as the first.
 func (b *Backoff) Reset() { b.last = 0 }
+
+// Sleep waits for d, and reports false if ctx ended first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

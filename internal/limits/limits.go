@@ -8,7 +8,7 @@ const (
 	DefaultTTL  = 20 * time.Second
 	DefaultPoll = time.Second
 	MinTTL      = 10 * time.Millisecond
-	// MinDuration is the least poll interval, minimum hold and maximum hold.
+	// MinDuration is the least of every other duration that a user gives.
 	MinDuration = time.Millisecond
 	// MaxDuration keeps sums of durations from overflowing.
 	MaxDuration = 10 * 365 * 24 * time.Hour

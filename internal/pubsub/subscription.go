@@ -125,10 +125,7 @@ func (s *Subscription) run() {
 		if batch.Permanent(err) {
 			pause = pauseAfterRefusal
 		}
-		select {
-		case <-time.After(pause):
-		case <-s.life.Done():
-		}
+		backoff.Sleep(s.life, pause)
 	}
 }
 
