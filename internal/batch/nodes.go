@@ -26,19 +26,19 @@ type spare struct {
 	used   bool // since the last check for idleness; guarded by nodes.mu
 }
 
-// cacheOnly returns a context with which go-redis answers from the map that it
+// cacheOnly is a context with which go-redis answers from the map that it
 // has, or fails, without I/O.
-func cacheOnly() context.Context {
+var cacheOnly = func() context.Context {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
 	return ctx
-}
+}()
 
 // cached returns the nodes that forEach finds in go-redis's map, by address.
 func cached(forEach func(context.Context, func(context.Context, *redis.Client) error) error) map[string]*redis.Client {
 	var mu sync.Mutex
 	found := map[string]*redis.Client{}
-	_ = forEach(cacheOnly(), func(_ context.Context, node *redis.Client) error { // without a map it finds none
+	_ = forEach(cacheOnly, func(_ context.Context, node *redis.Client) error { // without a map it finds none
 		mu.Lock()
 		defer mu.Unlock()
 		found[node.Options().Addr] = node

@@ -65,7 +65,7 @@ func (t *topology) primary(ctx context.Context, key string) (*redis.Client, erro
 }
 
 func (t *topology) cachedPrimary(key string) *redis.Client {
-	node, _ := t.client.MasterForKey(cacheOnly(), key) // nil on an error
+	node, _ := t.client.MasterForKey(cacheOnly, key) // nil on an error
 	if addr := t.ownMap().primary(key); addr != "" && (node == nil || node.Options().Addr != addr) {
 		return t.node(addr)
 	}
