@@ -58,25 +58,12 @@ func inBubble(t *testing.T, test func(*world)) {
 }
 
 func onRealServers(t *testing.T, test func(*world)) {
-	for name, start := range map[string]func(*testing.T) func() redis.UniversalClient{
-		"redis": func(t *testing.T) func() redis.UniversalClient {
-			addr := testredis.Start(t).Addr
-			return func() redis.UniversalClient { return redis.NewClient(&redis.Options{Addr: addr}) }
-		},
-		"cluster": func(t *testing.T) func() redis.UniversalClient {
-			cluster := testredis.StartCluster(t)
-			return func() redis.UniversalClient { return redis.NewClusterClient(cluster.Options()) }
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			connect := start(t)
-			w := &world{T: t, redis: connect(), began: time.Now()}
-			w.connect = func() (redis.UniversalClient, *faultproxy.Proxy) { return connect(), nil }
-			t.Cleanup(func() { _ = w.redis.Close() })
-			test(w)
-		})
-	}
+	testredis.OnServerAndCluster(t, func(t *testing.T, connect func() redis.UniversalClient) {
+		w := &world{T: t, redis: connect(), began: time.Now()}
+		w.connect = func() (redis.UniversalClient, *faultproxy.Proxy) { return connect(), nil }
+		t.Cleanup(func() { _ = w.redis.Close() })
+		test(w)
+	})
 }
 
 // A process has a Manager and connections of its own.

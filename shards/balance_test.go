@@ -159,38 +159,25 @@ func TestHungShardKeepsItsLockAndBlocksNoOther(t *testing.T) {
 }
 
 func TestShardsSpreadOnRealServers(t *testing.T) {
-	for name, start := range map[string]func(*testing.T) func() redis.UniversalClient{
-		"redis": func(t *testing.T) func() redis.UniversalClient {
-			addr := testredis.Start(t).Addr
-			return func() redis.UniversalClient { return redis.NewClient(&redis.Options{Addr: addr}) }
-		},
-		"cluster": func(t *testing.T) func() redis.UniversalClient {
-			cluster := testredis.StartCluster(t)
-			return func() redis.UniversalClient { return redis.NewClusterClient(cluster.Options()) }
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			connect := start(t)
-			g := newGroup(t, func() (redis.UniversalClient, *faultproxy.Proxy) { return connect(), nil })
-			settle := func() {
-				testredis.Eventually(t, "the shards are balanced", func() bool { return g.imbalance() == nil })
-			}
-			join := func() {
-				g.join(numbered(0, 64), watchlock.WithTTL(4*time.Second))
-				settle()
-			}
-			for range 4 {
-				join()
-			}
-			moved := g.startsDuring(join)
-			g.require(moved == 12, "%d shards moved, want 12", moved)
-			g.leave(g.live[1])
+	testredis.OnServerAndCluster(t, func(t *testing.T, connect func() redis.UniversalClient) {
+		g := newGroup(t, func() (redis.UniversalClient, *faultproxy.Proxy) { return connect(), nil })
+		settle := func() {
+			testredis.Eventually(t, "the shards are balanced", func() bool { return g.imbalance() == nil })
+		}
+		join := func() {
+			g.join(numbered(0, 64), watchlock.WithTTL(4*time.Second))
 			settle()
-			// This Manager can no longer reach Redis, so its keys must expire.
-			g.check(g.live[0].client.Close())
-			g.leave(g.live[0])
-			settle()
-		})
-	}
+		}
+		for range 4 {
+			join()
+		}
+		moved := g.startsDuring(join)
+		g.require(moved == 12, "%d shards moved, want 12", moved)
+		g.leave(g.live[1])
+		settle()
+		// This Manager can no longer reach Redis, so its keys must expire.
+		g.check(g.live[0].client.Close())
+		g.leave(g.live[0])
+		settle()
+	})
 }
