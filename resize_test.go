@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/watchlock/watchlock"
@@ -82,19 +83,35 @@ func roundTrips(call func()) int {
 	return int(time.Since(began).Round(10*time.Millisecond) / (10 * time.Millisecond))
 }
 
+// newDistantClient has all the connections that a Manager can use open already, since
+// a handshake is round trips too, and the scheduler decides how many batches a burst makes.
+func (f *fixture) newDistantClient(server int) redis.UniversalClient {
+	proxy, options := f.newProxy(server)
+	proxy.Delay(5 * time.Millisecond)
+	client := f.newClient(options)
+	var pings errgroup.Group
+	for range redis.DefaultPipelinePoolSize {
+		pings.Go(func() error {
+			return errorOf(client.Pipelined(f.ctx, func(pipe redis.Pipeliner) error { return pipe.Ping(f.ctx).Err() }))
+		})
+	}
+	f.requireNoError(pings.Wait())
+	return client
+}
+
 func TestManyKeysTakeFewRoundTrips(t *testing.T) {
 	test := func(f *fixture) {
-		m, proxies := f.newProxiedQuorum()
+		var clients []redis.UniversalClient
+		for server := range f.servers {
+			clients = append(clients, f.newDistantClient(server))
+		}
 		var keys []string
 		for i := range 300 {
 			keys = append(keys, fmt.Sprintf("%03d", i))
 		}
-		mu := m.MultiMutex(keys)
-		f.requireNoError(f.mustLock(mu).Unlock(f.ctx)) // it connects
-		f.settle()
-		for _, proxy := range proxies {
-			proxy.Delay(5 * time.Millisecond)
-		}
+		mu := f.newManagerOn(clients).MultiMutex(keys)
+		f.requireNoError(f.mustLock(mu).Unlock(f.ctx)) // it finds out whether calls can be merged
+		f.sleep(time.Second)
 		requireAtMost := func(most int, what string, call func()) {
 			f.Helper()
 			n := roundTrips(call)
@@ -103,7 +120,7 @@ func TestManyKeysTakeFewRoundTrips(t *testing.T) {
 		requireAtMost(2, "Lock", func() { f.mustLock(mu) })
 		requireAtMost(2, "Unlock", func() { f.requireNoError(mu.Unlock(f.ctx)) })
 
-		// A busy key makes five steps of it. Each may take two batches, or need a new connection.
+		// A busy key makes five steps of it. Each may take several batches.
 		f.sleep(time.Second)
 		rival := f.mustLock(f.newManager().Mutex(keys[150]))
 		requireAtMost(15, "a refused TryLock", func() { f.requireErrorIs(mu.TryLock(f.ctx), watchlock.ErrLocked) })
