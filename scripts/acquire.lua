@@ -130,6 +130,7 @@ end
 -- A shared lock is a sorted set of tokens, scored by expiry. Its other members
 -- hold a number each, negated to keep them apart from the holders.
 local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
 
 local function score(key, member)
   local value = redis.call('ZSCORE', key, member)
@@ -149,12 +150,9 @@ local function keep_queue(queue, ms)
   if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
 end
 
-local function add_note(queue, member, base, time, lasts)
-  redis.call('ZADD', queue, int(-(base + time)), member, 0, GUARD)
-  keep_queue(queue, lasts)
-end
+local function write_note(queue, member, base, time) redis.call('ZADD', queue, int(-(base + time)), member, '0', GUARD) end
 
-local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
+local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
 
 -- How many lapsed shares, and how many waiters, a call deals with for each lock.
 -- The next call carries on, so that none stalls the server.
@@ -288,7 +286,7 @@ local function write_place(queue, waiter, arrival)
 end
 
 -- The end of a window that opens now. It never outlasts the place.
-local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
+local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or math.huge)) end
 
 -- A cluster sends a PUBLISH to every node, and an SPUBLISH only within the shard.
 -- Whoever names a channel of the sharded form listens for both, so PUBLISH serves
@@ -303,14 +301,19 @@ local function tell(waiter, news, detail)
   publish(waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
 end
 
-local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
-
 -- The message says how much sooner than the waiter's place the grant ends.
+local function tell_granted(waiter, expiry)
+  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+end
+
 local function grant_to_waiter(lock, queue, waiter, expiry, is_caller)
   if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
-  if not is_caller then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
-  if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
+  if not is_caller then tell_granted(waiter, expiry) end
+  if waiter.window then
+    write_note(queue, STARTED .. waiter.token, STARTS, now())
+    keep_queue(queue, expiry - now())
+  end
 end
 
 -- A waiter that has come to the front must ask within its window, like any other.

@@ -41,6 +41,7 @@ end
 -- A shared lock is a sorted set of tokens, scored by expiry. Its other members
 -- hold a number each, negated to keep them apart from the holders.
 local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
 
 local function score(key, member)
   local value = redis.call('ZSCORE', key, member)
@@ -60,14 +61,14 @@ local function keep_queue(queue, ms)
   if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
 end
 
-local function add_note(queue, member, base, time, lasts)
-  redis.call('ZADD', queue, int(-(base + time)), member, 0, GUARD)
-  keep_queue(queue, lasts)
-end
+local function write_note(queue, member, base, time) redis.call('ZADD', queue, int(-(base + time)), member, '0', GUARD) end
+
+local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
 
 if channel and queue then
   redis.call('ZREMRANGEBYSCORE', queue, '(' .. int(-(WATCHERS + now())), int(-WATCHERS)) -- those that have lapsed
-  add_note(queue, WATCHER .. channel, WATCHERS, now() + watch_ms, watch_ms)
+  write_note(queue, WATCHER .. channel, WATCHERS, now() + watch_ms)
+  keep_queue(queue, watch_ms)
 end
 
 local PAGE = 1000

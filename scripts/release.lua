@@ -20,6 +20,134 @@ if #ARGV == 1 and (#KEYS == 1 or (#KEYS == 2 and redis.call('EXISTS', KEYS[2]) =
   return 1
 end
 
+-- Lua's own conversion rounds to 14 digits, and '%d' overflows on a 32-bit
+-- server. Adding zero turns -0 into 0.
+local function int(n) return string.format('%.0f', n + 0) end
+
+-- The server's time in milliseconds, read once so that a call agrees with itself.
+local clock
+local function now()
+  if not clock then
+    local time = redis.call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+-- An exclusive lock is a string whose value is the holder's token.
+-- A shared lock is a sorted set of tokens, scored by expiry. Its other members
+-- hold a number each, negated to keep them apart from the holders.
+local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
+
+local function score(key, member)
+  local value = redis.call('ZSCORE', key, member)
+  return value and tonumber(value)
+end
+
+-- The queue's key also holds two kinds of note, at scores that no waiter's index
+-- has: who watches the lock, by expiry; and when each holder that had to wait got
+-- it. While there are any, GUARD has score 0, so that the highest score is never
+-- negative. Earlier scripts count arrivals on from it.
+local WATCHER, WATCHERS = '!', 2 ^ 44 -- the prefix, and what is added to the time before it is negated
+local STARTED, STARTS = '@', 2 ^ 46
+local GUARD = 'watchlock:notes'
+
+-- Makes the queue's key, if it exists, last for at least ms.
+local function keep_queue(queue, ms)
+  if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
+end
+
+local function write_note(queue, member, base, time) redis.call('ZADD', queue, int(-(base + time)), member, '0', GUARD) end
+
+local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
+
+-- A queue is a sorted set with two members for each waiter: its place, scored
+-- by arrival, and INDEX .. token, scored by the negated arrival.
+--
+-- A place with a window carries it at the end of its note, where scripts that
+-- know nothing of windows pass it by. due is when the waiter counts as absent.
+local INDEX = '?'
+local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
+local WINDOW = '^(.*);window=(%d+)([,a-z]*),due=(%d+),quiet=([01])$'
+
+local function read_place(place)
+  local expiry, size, weight, channel, note, token = string.match(place, PLACE)
+  local own_note, window, resize, due, quiet = string.match(note, WINDOW)
+  return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
+    channel = channel, note = own_note or note, token = token,
+    window = window and tonumber(window), resize = resize == ',resize',
+    due = tonumber(due or expiry), quiet = quiet == '1'}
+end
+
+local function arrival_of(queue, token)
+  local negated = score(queue, INDEX .. token)
+  return negated and -negated
+end
+
+local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival)) end
+
+local function write_place(queue, waiter, arrival)
+  local note = waiter.note
+  if waiter.window then
+    note = note .. ';window=' .. int(waiter.window) .. (waiter.resize and ',resize' or '')
+      .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
+  end
+  local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
+  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
+end
+
+-- The end of a window that opens now. It never outlasts the place.
+local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or math.huge)) end
+
+-- A cluster sends a PUBLISH to every node, and an SPUBLISH only within the shard.
+-- Whoever names a channel of the sharded form listens for both, so PUBLISH serves
+-- when SPUBLISH is unknown or refused, or finds nobody here, as in a migration.
+-- Listeners also poll, so a message that the ACL refuses is no failure.
+local function publish(channel, text)
+  local heard = string.match(channel, '^watchlock:.*:{%d+}$') and redis.pcall('SPUBLISH', channel, text)
+  if type(heard) ~= 'number' or heard == 0 then redis.pcall('PUBLISH', channel, text) end
+end
+
+local function tell(waiter, news, detail)
+  publish(waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
+end
+
+-- The message says how much sooner than the waiter's place the grant ends.
+local function tell_granted(waiter, expiry)
+  tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry))
+end
+
+local function is_asking(waiter) return waiter.window and not waiter.quiet and waiter.due > now() end
+
+-- Returns the first waiter, if it wants a mutex and a release would have nothing
+-- else to see to: nobody watches, and the first two waiters are asking as they should.
+local function sole_heir(queue)
+  local members = redis.call('ZRANGEBYSCORE', queue, int(-2 * WATCHERS), '+inf', 'LIMIT', '0', '3')
+  if members[1] == GUARD then table.remove(members, 1) end
+  if not string.find(members[1] or '', '^%d') then return nil end -- only a place begins with a digit
+  local heir = read_place(members[1])
+  return heir.size == EXCLUSIVE and is_asking(heir) and (not members[2] or is_asking(read_place(members[2]))) and heir
+end
+
+-- Does the rest of what hand_off would, once heir holds the key until expiry.
+local function settle_heir(queue, heir, expiry)
+  forget_starts(queue)
+  tell_granted(heir, expiry)
+  write_note(queue, STARTED .. heir.token, STARTS, now()) -- the queue lasts as long as the place did
+  redis.call('ZREM', queue, heir.place, INDEX .. heir.token)
+end
+
+-- The usual hand-off: a mutex passes straight to the first waiter. The result is that
+-- of the general case below, which takes over if anything fails before the SET.
+if #ARGV == 1 and #KEYS == 2 and redis.pcall('GET', KEYS[1]) == ARGV[1] then
+  local read, heir = pcall(sole_heir, KEYS[2])
+  if read and heir and redis.pcall('SET', KEYS[1], heir.token, 'PXAT', int(window_end(heir))).ok then
+    pcall(settle_heir, KEYS[2], heir, window_end(heir))
+    return 1
+  end
+end
+
 local TEXT, MOST = 'text', 2 ^ 53 -- Lua's numbers are exact up to MOST
 
 local function is_whole(n, least) return n and n >= least and n <= MOST and n == math.floor(n) end
@@ -77,50 +205,6 @@ if ARGV[2] == 'also' and keys_each == 2 then
     return #tokens == 1 and 1 or replies
   end
 end
-
--- Lua's own conversion rounds to 14 digits, and '%d' overflows on a 32-bit
--- server. Adding zero turns -0 into 0.
-local function int(n) return string.format('%.0f', n + 0) end
-
--- The server's time in milliseconds, read once so that a call agrees with itself.
-local clock
-local function now()
-  if not clock then
-    local time = redis.call('TIME')
-    clock = time[1] * 1000 + math.floor(time[2] / 1000)
-  end
-  return clock
-end
-
--- An exclusive lock is a string whose value is the holder's token.
--- A shared lock is a sorted set of tokens, scored by expiry. Its other members
--- hold a number each, negated to keep them apart from the holders.
-local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
-
-local function score(key, member)
-  local value = redis.call('ZSCORE', key, member)
-  return value and tonumber(value)
-end
-
--- The queue's key also holds two kinds of note, at scores that no waiter's index
--- has: who watches the lock, by expiry; and when each holder that had to wait got
--- it. While there are any, GUARD has score 0, so that the highest score is never
--- negative. Earlier scripts count arrivals on from it.
-local WATCHER, WATCHERS = '!', 2 ^ 44 -- the prefix, and what is added to the time before it is negated
-local STARTED, STARTS = '@', 2 ^ 46
-local GUARD = 'watchlock:notes'
-
--- Makes the queue's key, if it exists, last for at least ms.
-local function keep_queue(queue, ms)
-  if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
-end
-
-local function add_note(queue, member, base, time, lasts)
-  redis.call('ZADD', queue, int(-(base + time)), member, 0, GUARD)
-  keep_queue(queue, lasts)
-end
-
-local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
 
 -- How many lapsed shares, and how many waiters, a call deals with for each lock.
 -- The next call carries on, so that none stalls the server.
@@ -218,65 +302,14 @@ local function swap(lock, old, new, expiry)
   lock.changed = changed
 end
 
--- A queue is a sorted set with two members for each waiter: its place, scored
--- by arrival, and INDEX .. token, scored by the negated arrival.
---
--- A place with a window carries it at the end of its note, where scripts that
--- know nothing of windows pass it by. due is when the waiter counts as absent.
-local INDEX = '?'
-local PLACE = '^(%d+) (%-?%d+) (%d+) (%S+) (%S+) (.*)$'
-local WINDOW = '^(.*);window=(%d+)([,a-z]*),due=(%d+),quiet=([01])$'
-
-local function read_place(place)
-  local expiry, size, weight, channel, note, token = string.match(place, PLACE)
-  local own_note, window, resize, due, quiet = string.match(note, WINDOW)
-  return {place = place, expiry = tonumber(expiry), size = tonumber(size), weight = tonumber(weight),
-    channel = channel, note = own_note or note, token = token,
-    window = window and tonumber(window), resize = resize == ',resize',
-    due = tonumber(due or expiry), quiet = quiet == '1'}
-end
-
-local function arrival_of(queue, token)
-  local negated = score(queue, INDEX .. token)
-  return negated and -negated
-end
-
-local function remove_place(queue, arrival) redis.call('ZREMRANGEBYSCORE', queue, int(arrival), int(arrival)) end
-
-local function write_place(queue, waiter, arrival)
-  local note = waiter.note
-  if waiter.window then
-    note = note .. ';window=' .. int(waiter.window) .. (waiter.resize and ',resize' or '')
-      .. ',due=' .. int(waiter.due) .. ',quiet=' .. (waiter.quiet and 1 or 0)
-  end
-  local place = table.concat({int(waiter.expiry), int(waiter.size), int(waiter.weight), waiter.channel, note, waiter.token}, ' ')
-  redis.call('ZADD', queue, int(arrival), place, int(-arrival), INDEX .. waiter.token)
-end
-
--- The end of a window that opens now. It never outlasts the place.
-local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
-
--- A cluster sends a PUBLISH to every node, and an SPUBLISH only within the shard.
--- Whoever names a channel of the sharded form listens for both, so PUBLISH serves
--- when SPUBLISH is unknown or refused, or finds nobody here, as in a migration.
--- Listeners also poll, so a message that the ACL refuses is no failure.
-local function publish(channel, text)
-  local heard = string.match(channel, '^watchlock:.*:{%d+}$') and redis.pcall('SPUBLISH', channel, text)
-  if type(heard) ~= 'number' or heard == 0 then redis.pcall('PUBLISH', channel, text) end
-end
-
-local function tell(waiter, news, detail)
-  publish(waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
-end
-
-local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
-
--- The message says how much sooner than the waiter's place the grant ends.
 local function grant_to_waiter(lock, queue, waiter, expiry, is_caller)
   if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
-  if not is_caller then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
-  if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
+  if not is_caller then tell_granted(waiter, expiry) end
+  if waiter.window then
+    write_note(queue, STARTED .. waiter.token, STARTS, now())
+    keep_queue(queue, expiry - now())
+  end
 end
 
 -- A waiter that has come to the front must ask within its window, like any other.

@@ -11,9 +11,10 @@ var List = []Mutant{
 		"if not expiry or expiry < now() then return 0 end": "expiry = expiry or 0",
 	}, Exclusion},
 	{"no token check in release", "scripts/release.lua", map[string]string{
-		"redis.pcall('GET', KEYS[1]) == ARGV[1]": "type(redis.pcall('GET', KEYS[1])) == 'string'",
-		"owner ~= tokens[i]":                     "false",
-		"return lock.owner == token":             "return lock.owner ~= nil",
+		"    and redis.pcall('GET', KEYS[1]) == ARGV[1]": "    and type(redis.pcall('GET', KEYS[1])) == 'string'",
+		"2 and redis.pcall('GET', KEYS[1]) == ARGV[1]":   "2 and type(redis.pcall('GET', KEYS[1])) == 'string'",
+		"owner ~= tokens[i]":                             "false",
+		"return lock.owner == token":                     "return lock.owner ~= nil",
 	}, Exclusion},
 	{"a permit too many", "scripts/acquire.lua", map[string]string{
 		"lock.used + request.weight <= request.size": "lock.used + request.weight <= request.size + 1",

@@ -31,7 +31,8 @@ end
 
 if channel and queue then
   redis.call('ZREMRANGEBYSCORE', queue, '(' .. int(-(WATCHERS + now())), int(-WATCHERS)) -- those that have lapsed
-  add_note(queue, WATCHER .. channel, WATCHERS, now() + watch_ms, watch_ms)
+  write_note(queue, WATCHER .. channel, WATCHERS, now() + watch_ms)
+  keep_queue(queue, watch_ms)
 end
 
 local PAGE = 1000

@@ -20,6 +20,28 @@ if #ARGV == 1 and (#KEYS == 1 or (#KEYS == 2 and redis.call('EXISTS', KEYS[2]) =
   return 1
 end
 
+--include lib/time.lua
+
+--include lib/layout.lua
+
+--include lib/notes.lua
+
+--include lib/queue.lua
+
+--include lib/publish.lua
+
+--include lib/heir.lua
+
+-- The usual hand-off: a mutex passes straight to the first waiter. The result is that
+-- of the general case below, which takes over if anything fails before the SET.
+if #ARGV == 1 and #KEYS == 2 and redis.pcall('GET', KEYS[1]) == ARGV[1] then
+  local read, heir = pcall(sole_heir, KEYS[2])
+  if read and heir and redis.pcall('SET', KEYS[1], heir.token, 'PXAT', int(window_end(heir))).ok then
+    pcall(settle_heir, KEYS[2], heir, window_end(heir))
+    return 1
+  end
+end
+
 --include lib/arguments.lua
 
 local args = read_arguments(2, {keep = 0, check = 1, hint = TEXT}, 2)
@@ -42,17 +64,7 @@ if ARGV[2] == 'also' and keys_each == 2 then
   end
 end
 
---include lib/time.lua
-
---include lib/layout.lua
-
---include lib/notes.lua
-
 --include lib/lock.lua
-
---include lib/queue.lua
-
---include lib/publish.lua
 
 --include lib/handoff.lua
 

@@ -1,15 +1,11 @@
-local function tell(waiter, news, detail)
-  publish(waiter.channel, news .. ' ' .. waiter.note .. (detail or ''))
-end
-
-local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end
-
--- The message says how much sooner than the waiter's place the grant ends.
 local function grant_to_waiter(lock, queue, waiter, expiry, is_caller)
   if lock.free then forget_starts(queue) end
   grant(lock, waiter.token, waiter, expiry)
-  if not is_caller then tell(waiter, 'granted', waiter.window and ' ' .. int(waiter.expiry - expiry)) end
-  if waiter.window then add_note(queue, STARTED .. waiter.token, STARTS, now(), expiry - now()) end
+  if not is_caller then tell_granted(waiter, expiry) end
+  if waiter.window then
+    write_note(queue, STARTED .. waiter.token, STARTS, now())
+    keep_queue(queue, expiry - now())
+  end
 end
 
 -- A waiter that has come to the front must ask within its window, like any other.

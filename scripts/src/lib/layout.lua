@@ -2,6 +2,7 @@
 -- A shared lock is a sorted set of tokens, scored by expiry. Its other members
 -- hold a number each, negated to keep them apart from the holders.
 local SIZE, USED, WEIGHT = 'watchlock:size', 'watchlock:used', 'watchlock:weight:'
+local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
 
 local function score(key, member)
   local value = redis.call('ZSCORE', key, member)

@@ -1,5 +1,3 @@
-local EXCLUSIVE, UNLIMITED = -1, 0 -- any other size is a semaphore's
-
 -- How many lapsed shares, and how many waiters, a call deals with for each lock.
 -- The next call carries on, so that none stalls the server.
 local STEPS = math.max(math.floor(200 / #args.tokens), 4)

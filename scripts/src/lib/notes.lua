@@ -11,7 +11,6 @@ local function keep_queue(queue, ms)
   if redis.call('PTTL', queue) < ms then redis.call('PEXPIRE', queue, int(ms)) end
 end
 
-local function add_note(queue, member, base, time, lasts)
-  redis.call('ZADD', queue, int(-(base + time)), member, 0, GUARD)
-  keep_queue(queue, lasts)
-end
+local function write_note(queue, member, base, time) redis.call('ZADD', queue, int(-(base + time)), member, '0', GUARD) end
+
+local function forget_starts(queue) redis.call('ZREMRANGEBYSCORE', queue, int(-2 * STARTS), int(-STARTS)) end

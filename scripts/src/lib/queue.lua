@@ -34,4 +34,4 @@ local function write_place(queue, waiter, arrival)
 end
 
 -- The end of a window that opens now. It never outlasts the place.
-local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or MOST)) end
+local function window_end(waiter) return math.min(waiter.expiry, now() + (waiter.window or math.huge)) end
