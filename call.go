@@ -207,7 +207,7 @@ func (c *call) sleep(d time.Duration) error {
 
 // claimOn returns a claim for a token or marker that no lease of this call's has.
 func (c *call) claimOn(keys protocol.Keys, token string) *claim.Claim {
-	return new(claim.Claim).Init(c.lock.manager.servers, c.lock.terms, keys, token)
+	return new(claim.Claim).Init(c.lock.terms, keys, token)
 }
 
 // mark puts marker in the place of the holder that swap names, and reports false

@@ -24,22 +24,20 @@ type Lease struct {
 	parent context.Context // the acquiring one
 
 	// mu guards the fields below, and those of the holds. It is never held across I/O.
-	mu        sync.Mutex
-	phase     phase
-	cause     error       // why it ended; the first cause stands
-	acquired  time.Time   // zero until every key is held
-	keepUntil time.Time   // the end of the minimum hold, if any
-	limit     time.Time   // the end of the maximum hold, if any
-	stallAt   time.Time   // when the progress timeout runs out, if there is one
-	failing   int         // how many holds have a lastErr
-	overdue   *time.Timer // set after a loss, to tell Health if no release follows
-	reported  bool        // Health has been told
+	mu       sync.Mutex
+	phase    phase
+	reported bool          // Health has been told that no release has followed its loss
+	failing  int32         // how many holds have a lastErr
+	cause    error         // why it ended; the first cause stands
+	acquired time.Time     // zero until every key is held
+	minHold  time.Duration // from acquired, or zero
+	stallIn  time.Duration // from acquired until the progress timeout runs out, or zero
 
 	// Most short holds never ask for a context, so these are made on demand.
 	ctx        context.Context
 	cancel     context.CancelCauseFunc
 	cancelWork context.CancelCauseFunc // ends the context that Do gave out
-	timer      *time.Timer             // ends the lease at its deadline, whatever the network does
+	timer      *time.Timer             // ends the lease at its deadline whatever the network does, and later tells Health
 	timerAt    time.Time               // zero while the timer is not set
 }
 
@@ -65,36 +63,6 @@ type hold struct {
 	timing renewalTiming // the watchdog's mutex guards it
 }
 
-type leaseKey struct{}
-
-// FromContext returns the lease behind a context that came from [Lease.Context]
-// or was given to the function of a Do method. Of nested leases it returns the
-// innermost. The lease may have ended.
-func FromContext(ctx context.Context) (*Lease, bool) {
-	lease, ok := ctx.Value(leaseKey{}).(*Lease)
-	return lease, ok
-}
-
-// Holding reports whether ctx comes from a live lease on key, at any depth.
-func Holding(ctx context.Context, key string) bool {
-	for lease, ok := FromContext(ctx); ok; lease, ok = FromContext(lease.parent) {
-		if lease.lock.has(key) && lease.currentPhase() == held {
-			return true
-		}
-	}
-	return false
-}
-
-// Progress tells every lease that ctx comes from that its work is getting on; see
-// [WithProgressTimeout]. It does no I/O and allocates nothing.
-func Progress(ctx context.Context) {
-	for lease, ok := FromContext(ctx); ok; lease, ok = FromContext(lease.parent) {
-		if lease.lock.stallAfter > 0 {
-			lease.progress()
-		}
-	}
-}
-
 func newLease(ctx context.Context, l *lock, token string) *Lease {
 	lease := &Lease{lock: l, token: token, parent: ctx}
 	if lease.holds = lease.one[:]; len(l.keys) > 1 {
@@ -103,7 +71,7 @@ func newLease(ctx context.Context, l *lock, token string) *Lease {
 	for i, keys := range l.keys {
 		h := &lease.holds[i]
 		h.lease = lease
-		h.claim.Init(l.manager.servers, l.terms, keys, token)
+		h.claim.Init(l.terms, keys, token)
 		if l.manager.quorum {
 			h.claim.RenewSoon = func() { l.manager.watchdog.reschedule(h, 0) }
 		}
@@ -127,7 +95,7 @@ func (l *Lease) Context() context.Context {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ctx == nil {
-		l.ctx, l.cancel = l.newContext(context.WithoutCancel(l.parent))
+		l.ctx, l.cancel = l.newContext(leaseValues{l})
 	}
 	return l.ctx
 }
@@ -137,7 +105,7 @@ func (l *Lease) Context() context.Context {
 func (l *Lease) newContext(parent context.Context) (context.Context, context.CancelCauseFunc) {
 	l.endIfExpired(time.Now())
 	l.startTimer()
-	ctx, cancel := context.WithCancelCause(context.WithValue(parent, leaseKey{}, l))
+	ctx, cancel := context.WithCancelCause(parent)
 	if l.phase >= ended {
 		cancel(l.lock.wrap(l.cause))
 	}
@@ -184,14 +152,27 @@ func (l *Lease) Tx(ctx context.Context, fn func(redis.Pipeliner) error) error {
 func (l *Lease) progress() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if now := time.Now(); l.phase == held && now.Before(l.stallAt) {
-		l.stallAt = now.Add(l.lock.stallAfter)
+	if now := time.Now(); l.phase == held && now.Before(l.stallAt()) {
+		l.stallIn = now.Sub(l.acquired) + l.lock.stallAfter
 	}
+}
+
+// These three are zero if the lease has no such time, or has not begun. They need l.mu.
+
+func (l *Lease) keepUntil() time.Time { return l.after(l.minHold) }
+func (l *Lease) limit() time.Time     { return l.after(l.lock.maxHold) }
+func (l *Lease) stallAt() time.Time   { return l.after(l.stallIn) }
+
+func (l *Lease) after(d time.Duration) time.Time {
+	if d <= 0 || l.acquired.IsZero() {
+		return time.Time{}
+	}
+	return l.acquired.Add(d)
 }
 
 // deadline is zero until a key is held. It needs l.mu.
 func (l *Lease) deadline() time.Time {
-	earliest := earlier(l.limit, l.stallAt)
+	earliest := earlier(l.limit(), l.stallAt())
 	for i := range l.holds {
 		earliest = earlier(earliest, l.deadlineOf(&l.holds[i]))
 	}
@@ -244,7 +225,7 @@ func (l *Lease) confirm(h *hold, sent time.Time) error {
 		l.wakeBy(l.deadlineOf(h))
 	}
 
-	regainIn := h.claim.Regain(max(l.lock.ttl, l.keepUntil.Sub(now)))
+	regainIn := h.claim.Regain(max(l.lock.ttl, l.keepUntil().Sub(now)))
 	if !l.lock.manager.watchdog.confirmed(h, now, sent, regainIn) {
 		l.endLocked(ErrClosed)
 	}
@@ -259,17 +240,8 @@ func (l *Lease) begin(asked time.Time, minHold time.Duration) error {
 	if l.endIfExpired(now); l.phase >= ended {
 		return l.cause
 	}
-	l.phase, l.acquired = held, now
-	if minHold > 0 {
-		l.keepUntil = now.Add(minHold)
-	}
-	if l.lock.maxHold > 0 {
-		l.limit = now.Add(l.lock.maxHold)
-	}
-	if l.lock.stallAfter > 0 {
-		l.stallAt = now.Add(l.lock.stallAfter)
-	}
-	l.wakeBy(earlier(l.limit, l.stallAt))
+	l.phase, l.acquired, l.minHold, l.stallIn = held, now, minHold, l.lock.stallAfter
+	l.wakeBy(earlier(l.limit(), l.stallAt()))
 	l.lock.manager.holders.add(l)
 	if len(l.lock.observers) > 0 || l.lock.maxHold > 0 || l.lock.stallAfter > 0 {
 		l.startTimer()
@@ -314,13 +286,13 @@ func (l *Lease) checkDeadline() {
 
 // expiredErr returns why a hold is over by the local clock, if it is. It needs l.mu.
 func (l *Lease) expiredErr(h *hold, now time.Time) error {
-	deadline := earlier(l.deadlineOf(h), earlier(l.limit, l.stallAt))
+	deadline := earlier(l.deadlineOf(h), earlier(l.limit(), l.stallAt()))
 	switch {
 	case deadline.IsZero() || now.Before(deadline):
 		return nil
-	case deadline.Equal(l.limit):
+	case deadline.Equal(l.limit()):
 		return fmt.Errorf("%w: the maximum hold of %v is over", ErrLost, l.lock.maxHold)
-	case deadline.Equal(l.stallAt):
+	case deadline.Equal(l.stallAt()):
 		return fmt.Errorf("%w: %w for %v", ErrLost, ErrStalled, l.lock.stallAfter)
 	case l.lock.fixed:
 		return fmt.Errorf("%w: the fixed lease of %v ran out", ErrLost, l.lock.ttl)
@@ -389,7 +361,7 @@ func (l *Lease) endLocked(cause error) {
 		l.emit(EventLost, l.acquired, l.lock.wrap(cause))
 		// A fixed lease that no work runs under may just be a throttle, left to run out.
 		if !l.lock.fixed || l.cancel != nil || l.cancelWork != nil {
-			l.overdue = time.AfterFunc(l.lock.ttl, l.reportOverdue)
+			l.timer = time.AfterFunc(l.lock.ttl, l.reportOverdue)
 		}
 	}
 }
@@ -463,7 +435,7 @@ func (l *Lease) settled() bool {
 // lease was lost while fn ran.
 func (l *Lease) run(ctx context.Context, fn func(context.Context) error) (interrupted bool, err error) {
 	l.mu.Lock()
-	work, cancel := l.newContext(ctx)
+	work, cancel := l.newContext(context.WithValue(ctx, leaseKey{}, l))
 	l.cancelWork = cancel
 	l.mu.Unlock()
 
@@ -505,7 +477,7 @@ func (l *Lease) detach(ctx context.Context) (ticket string, err error) {
 		_ = dropKeys(l) // err says more
 		return "", l.finish(lost, err)
 	}
-	return protocol.NewTicket(l.lock.keys, l.token, time.Until(l.keepUntil)).String(), l.finish(nil, nil)
+	return protocol.NewTicket(l.lock.keys, l.token, time.Until(l.keepUntil())).String(), l.finish(nil, nil)
 }
 
 // giveUp ends the lease at its holder's wish, before any release is sent. Only the
@@ -525,8 +497,8 @@ func (l *Lease) giveUp(cause error) (ok bool, lost error) {
 	}
 	l.endLocked(cause)
 	l.phase = released
-	if l.overdue != nil {
-		l.overdue.Stop()
+	if l.timer != nil {
+		l.timer.Stop()
 	}
 	if l.reported {
 		l.lock.manager.health.remove(l.token)

@@ -29,7 +29,6 @@ type lock struct {
 	keys    []protocol.Keys // sorted, so that overlapping sets cannot deadlock
 	name    string          // the first key that the caller gave
 	share   protocol.Share
-	invalid error // why this lock can never be taken
 
 	// An exclusive lock admits one goroutine at a time from Lock to Unlock.
 	gate    chan struct{} // full while one is in
@@ -41,9 +40,8 @@ func newLock(m *Manager, keys []string, opts []Option) *lock {
 	if len(opts) > 0 {
 		l.settings = newSettings(m, m.defaults.options, opts)
 	}
-	l.invalid = l.err
 	if len(keys) == 0 {
-		l.invalid = errors.New("no keys were given")
+		l.invalidate(errors.New("no keys were given"))
 		return l
 	}
 	l.name = keys[0]
@@ -53,14 +51,20 @@ func newLock(m *Manager, keys []string, opts []Option) *lock {
 	for _, key := range keys {
 		switch {
 		case key == "":
-			l.invalid = errors.New("the key is empty")
+			l.invalidate(errors.New("the key is empty"))
 		case len(key) > limits.MaxKeyBytes:
-			l.invalid = fmt.Errorf("a key has %d bytes, and the most is %d", len(key), limits.MaxKeyBytes)
+			l.invalidate(fmt.Errorf("a key has %d bytes, and the most is %d", len(key), limits.MaxKeyBytes))
 		default:
 			l.keys = append(l.keys, protocol.KeysOf(key, l.fencing))
 		}
 	}
 	return l
+}
+
+// invalidate makes every acquire of the lock fail with err.
+func (l *lock) invalidate(err error) {
+	own := *l.settings // other locks share these
+	own.invalid, l.settings = err, &own
 }
 
 func (l *lock) wrap(err error) error { return withKey(l.name, err) }

@@ -59,7 +59,7 @@ func NewQuorum(clients []redis.UniversalClient, opts ...Option) *Manager {
 func newManager(clients []redis.UniversalClient, quorum bool, opts []Option) *Manager {
 	m := &Manager{quorum: quorum}
 	m.life, m.close = context.WithCancel(context.Background())
-	m.events.tasks = &m.tasks
+	m.events.tasks, m.watchdog.epoch = &m.tasks, time.Now()
 	m.servers, m.err = claim.NewServers(m.life, clients)
 	if m.err == nil && quorum {
 		m.err = checkQuorum(clients)
@@ -132,8 +132,8 @@ func (m *Manager) RWMutex(key string, opts ...Option) *RWMutex {
 	rw := &RWMutex{m.Mutex(key, opts...), newLock(m, []string{key}, opts)}
 	rw.reader.share = protocol.Share{Weight: 1}
 	if m.quorum {
-		rw.lock.invalid = errors.New("RWMutex is not supported on a quorum: with no queue, readers would starve writers")
-		rw.reader.invalid = rw.lock.invalid
+		rw.lock.invalidate(errors.New("RWMutex is not supported on a quorum: with no queue, readers would starve writers"))
+		rw.reader.invalidate(rw.lock.invalid)
 	}
 	return rw
 }
@@ -145,9 +145,9 @@ func (m *Manager) Semaphore(key string, size int, opts ...Option) *Semaphore {
 	l := newLock(m, []string{key}, opts)
 	switch {
 	case m.quorum:
-		l.invalid = errors.New("a Semaphore is not sound on a quorum: different majorities would give out too many permits")
+		l.invalidate(errors.New("a Semaphore is not sound on a quorum: different majorities would give out too many permits"))
 	case size < 1 || int64(size) > limits.MaxSemaphoreSize:
-		l.invalid = fmt.Errorf("a semaphore's size must be from 1 to 2^50, not %d", size)
+		l.invalidate(fmt.Errorf("a semaphore's size must be from 1 to 2^50, not %d", size))
 	}
 	return &Semaphore{l, size}
 }

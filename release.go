@@ -21,7 +21,7 @@ func dropKeys(lease *Lease) error {
 	defer m.tasks.Done()
 	began, in := time.Now(), m.inboxes.get(len(lease.holds))
 	for i := range lease.holds {
-		lease.holds[i].claim.Drop(lease.keepUntil, claim.Counting{TieWait: l.longTieWait()}, len(lease.holds) == 1, in.deliver)
+		lease.holds[i].claim.Drop(lease.keepUntil(), claim.Counting{TieWait: l.longTieWait()}, len(lease.holds) == 1, in.deliver)
 	}
 
 	c := call{lock: l, ctx: context.Background(), outlivesClose: true, notAfter: began.Add(l.callTimeout())}

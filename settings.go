@@ -17,8 +17,8 @@ import (
 // settings are options that have been checked. They never change, so locks share them.
 type settings struct {
 	options
-	terms *claim.Terms
-	err   error // why no lock with these settings can be taken
+	terms   *claim.Terms
+	invalid error // why no lock with these settings can be taken
 }
 
 func defaultOptions() options {
@@ -38,8 +38,8 @@ func newSettings(m *Manager, base options, opts []Option) *settings {
 	if !s.graceSet {
 		s.grace = limits.DefaultGrace(s.ttl)
 	}
-	s.err = errors.Join(s.check(), m.checkSupport(s.options))
-	s.terms = claim.NewTerms(s.ttl, s.minHold, s.replicas, m.quorum)
+	s.invalid = errors.Join(s.check(), m.checkSupport(s.options))
+	s.terms = claim.NewTerms(m.servers, s.ttl, s.minHold, s.replicas, m.quorum)
 	return s
 }
 

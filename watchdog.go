@@ -13,7 +13,8 @@ import (
 // a reply, and has no part in ending a lease on time: the lease's own timer does that.
 type watchdog struct {
 	mu     sync.Mutex
-	holds  holdHeap // every live hold, so that Close finds them
+	epoch  time.Time // what the heap's times count from
+	holds  holdHeap  // every live hold, so that Close finds them
 	timer  *time.Timer
 	wakeAt time.Time // zero while the timer is not set
 	closed bool
@@ -60,7 +61,7 @@ func (w *watchdog) reschedule(h *hold, pause time.Duration) {
 func (w *watchdog) setDue(h *hold, now time.Time, pause time.Duration) {
 	due := now.Add(pause)
 	h.timing.early = min(pause/16, 250*time.Millisecond)
-	w.holds[h.timing.position-1].due = due
+	w.holds[h.timing.position-1].due = due.Sub(w.epoch)
 	heap.Fix(&w.holds, h.timing.position-1)
 	w.wakeBy(due)
 }
@@ -125,7 +126,7 @@ func (w *watchdog) nextDue() *hold {
 		w.wakeAt = time.Time{}
 		return nil
 	}
-	h, due, now := w.holds[0].hold, w.holds[0].due, time.Now()
+	h, due, now := w.holds[0].hold, w.epoch.Add(w.holds[0].due), time.Now()
 	if due.Sub(now) > h.timing.early {
 		w.wakeAt = time.Time{}
 		w.wakeBy(due)
@@ -169,12 +170,12 @@ func recheck(lease *Lease) {
 type holdHeap []dueHold
 
 type dueHold struct {
-	due  time.Time
+	due  time.Duration
 	hold *hold
 }
 
 func (hs holdHeap) Len() int           { return len(hs) }
-func (hs holdHeap) Less(i, j int) bool { return hs[i].due.Before(hs[j].due) }
+func (hs holdHeap) Less(i, j int) bool { return hs[i].due < hs[j].due }
 
 func (hs holdHeap) Swap(i, j int) {
 	hs[i], hs[j] = hs[j], hs[i]

@@ -19,10 +19,9 @@ type Claim struct {
 	// quorum to regain a vote. See [Claim.Regain].
 	RenewSoon func()
 
-	servers *Servers
-	terms   *Terms
-	keys    protocol.Keys
-	token   string
+	terms *Terms
+	keys  protocol.Keys
+	token string
 
 	mu          sync.Mutex
 	on          []serverState
@@ -37,8 +36,8 @@ type Claim struct {
 // serverState is what one server may know of the token.
 type serverState struct {
 	acquire, renewal *batch.Request // the latest of each that is under way, to withdraw it
-	acquiresInFlight int
-	onAcquiresEnded  func() // wakes a clean-up
+	onAcquiresEnded  func()         // wakes a clean-up
+	acquiresInFlight int32
 
 	granted      bool // it said that the token holds the key
 	mayHaveToken bool // as holder or as waiter
@@ -59,10 +58,10 @@ const (
 )
 
 // Init readies a zero Claim.
-func (c *Claim) Init(servers *Servers, terms *Terms, keys protocol.Keys, token string) *Claim {
-	c.servers, c.terms, c.keys, c.token, c.on = servers, terms, keys, token, c.one[:]
-	if len(servers.Senders) > 1 {
-		c.on = make([]serverState, len(servers.Senders))
+func (c *Claim) Init(terms *Terms, keys protocol.Keys, token string) *Claim {
+	c.terms, c.keys, c.token, c.on = terms, keys, token, c.one[:]
+	if n := len(terms.servers.Senders); n > 1 {
+		c.on = make([]serverState, n)
 	}
 	return c
 }
@@ -93,7 +92,7 @@ type acquireRequest struct {
 
 // Acquire asks for the key. It is safe to repeat, as the script knows its own token.
 func (c *Claim) Acquire(request Acquire, done func(Reply)) {
-	b := newBallot(c.servers.Rule, request.Counting, done)
+	b := newBallot(c.terms.servers.Rule, request.Counting, done)
 	if b.count != nil {
 		b.oneRival, b.splitFails = request.Explain, request.From != ""
 	}
@@ -107,7 +106,7 @@ func (c *Claim) Acquire(request Acquire, done func(Reply)) {
 		r := c.newAcquire(i, call)
 		c.mu.Unlock()
 		r.fresh, r.ballot = request.Fresh, b
-		c.servers.send(i, &r.Request, request.Inline)
+		c.terms.servers.send(i, &r.Request, request.Inline)
 	}
 }
 
@@ -190,8 +189,8 @@ func (c *Claim) Adopt() {
 
 // Check asks whether the token holds the key, revoked or not, and changes nothing.
 func (c *Claim) Check(counting Counting, done func(Reply)) {
-	b, call := newBallot(c.servers.Rule, counting, done), c.terms.releaseCall(protocol.Release{Check: true})
-	for _, sender := range c.servers.Senders {
+	b, call := newBallot(c.terms.servers.Rule, counting, done), c.terms.releaseCall(protocol.Release{Check: true})
+	for _, sender := range c.terms.servers.Senders {
 		sender.Send(&batch.Request{Call: call, Keys: c.keys.Alone(), Token: c.token, Done: func(result batch.Result) {
 			b.add(readReply(call, result, protocol.ParseRelease))
 		}})
@@ -208,7 +207,7 @@ func (c *Claim) Extend(done func(Reply)) {
 	}
 	c.renewals++
 	number, against := c.renewals, 0
-	b := newBallot(c.servers.Rule, Counting{}, func(reply Reply) {
+	b := newBallot(c.terms.servers.Rule, Counting{}, func(reply Reply) {
 		if reply.Outcome == vote.Won && len(c.on) > 1 {
 			c.restoreVotes(number)
 		}
@@ -257,7 +256,7 @@ func (c *Claim) sendExtend(server int, b ballot) {
 		c.renewSoonIf(gone)
 	}
 	s.renewal = request
-	c.servers.Senders[server].Send(request)
+	c.terms.servers.Senders[server].Send(request)
 }
 
 // Regain asks again for the servers of a quorum that lack the token. Call it when
@@ -283,7 +282,7 @@ func (c *Claim) Regain(ttl time.Duration) time.Duration {
 		case s.standing == missing:
 			pause = min(max(2*c.regainPause, firstRegainPause), protocol.Never)
 			if c.renewals > 0 && s.acquiresInFlight == 0 {
-				c.servers.Senders[i].Send(&c.newAcquire(i, c.terms.acquireCall(protocol.Acquire{TTL: ttl, Explain: true})).Request)
+				c.terms.servers.Senders[i].Send(&c.newAcquire(i, c.terms.acquireCall(protocol.Acquire{TTL: ttl, Explain: true})).Request)
 			}
 		}
 	}
@@ -347,7 +346,7 @@ func (c *Claim) Settled() bool {
 // still to come. It goes on in the background until the token is surely gone.
 // inline is as in [Acquire].
 func (c *Claim) Drop(keepUntil time.Time, counting Counting, inline bool, done func(Reply)) {
-	b := newBallot(c.servers.Rule, counting, done)
+	b := newBallot(c.terms.servers.Rule, counting, done)
 	for i := range c.on {
 		c.cleanUp(cleanup{server: i, keepUntil: keepUntil, inline: inline, ballot: b})
 	}
@@ -356,7 +355,7 @@ func (c *Claim) Drop(keepUntil time.Time, counting Counting, inline bool, done f
 // Evict is Drop for somebody else's token, whose holder is told.
 func (c *Claim) Evict(counting Counting, done func(Reply)) {
 	c.Adopt()
-	b := newBallot(c.servers.Rule, counting, done)
+	b := newBallot(c.terms.servers.Rule, counting, done)
 	for i := range c.on {
 		c.cleanUp(cleanup{server: i, evict: true, ballot: b})
 	}

@@ -79,7 +79,7 @@ func TestAnotherSizeIsAnErrorAndNoRefusal(t *testing.T) {
 
 func TestUnreplicatedAcquireFailsAndCanBeGivenBack(t *testing.T) {
 	onServers(t, func(s *scene) {
-		s.terms = claim.NewTerms(ttl, 0, 1, false)
+		s.terms = claim.NewTerms(s.servers, ttl, 0, 1, false)
 		c := s.claim("A")
 		reply := s.acquire(c, plain, vote.Failed)
 		s.require(errors.Is(reply.Err, claim.ErrNotReplicated), "got %+v", reply)

@@ -41,7 +41,7 @@ type cleanup struct {
 }
 
 func (c *cleanup) start() {
-	c.claim.servers.tasks[c.server].Add()
+	c.claim.terms.servers.tasks[c.server].Add()
 	c.began, c.pause.Limit = time.Now(), time.Second
 	c.send()
 }
@@ -61,7 +61,7 @@ func (c *cleanup) send() {
 	}
 	inline := c.inline
 	c.inline = false
-	claim.servers.send(c.server, request, inline)
+	claim.terms.servers.send(c.server, request, inline)
 }
 
 func (c *cleanup) receive(result batch.Result) {
@@ -90,7 +90,7 @@ func (c *cleanup) receive(result batch.Result) {
 	if again {
 		c.sendAfter(pause)
 	} else {
-		c.claim.servers.tasks[c.server].Done()
+		c.claim.terms.servers.tasks[c.server].Done()
 	}
 }
 
@@ -121,7 +121,7 @@ func (c *cleanup) nextTry(reply Reply, unfinished bool) (pause time.Duration, ag
 
 // sendAfter pauses, but not past Close, nor past the end of an acquire that was in flight.
 func (c *cleanup) sendAfter(pause time.Duration) {
-	closing := c.claim.servers.closing
+	closing := c.claim.terms.servers.closing
 	parent := closing
 	if c.closing {
 		parent = context.Background()

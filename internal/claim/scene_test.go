@@ -55,7 +55,7 @@ func onServers(t *testing.T, test func(*scene), counts ...int) {
 
 func newScene(t *testing.T, servers int) *scene {
 	t.Cleanup(func() { time.Sleep(time.Minute) }) // for goroutines that sleep
-	s := &scene{T: t, terms: claim.NewTerms(ttl, 0, 0, servers > 1)}
+	s := &scene{T: t}
 	var clients []redis.UniversalClient
 	for range servers {
 		clients = append(clients, s.addServer())
@@ -65,6 +65,7 @@ func newScene(t *testing.T, servers int) *scene {
 	s.close = cancel
 	s.servers, err = claim.NewServers(closing, clients)
 	s.require(err == nil, "%v", err)
+	s.terms = claim.NewTerms(s.servers, ttl, 0, 0, servers > 1)
 	return s
 }
 
@@ -98,7 +99,7 @@ func (s *scene) require(holds bool, format string, args ...any) {
 }
 
 func (s *scene) claim(token string) *claim.Claim {
-	return new(claim.Claim).Init(s.servers, s.terms, protocol.KeysOf(key, false), token)
+	return new(claim.Claim).Init(s.terms, protocol.KeysOf(key, false), token)
 }
 
 // A timedReply is a Reply, and how long it took to come.

@@ -15,8 +15,9 @@ var (
 	releaseScript = batch.NewScript(scripts.Release)
 )
 
-// Terms are what the claims of locks with the same options have in common. They never change.
+// Terms are what the claims of locks with the same servers and options have in common. They never change.
 type Terms struct {
+	servers  *Servers
 	ttl      time.Duration
 	lifetime time.Duration // the longest that one request can leave a token on a server
 	timeout  time.Duration // for one request
@@ -27,9 +28,9 @@ type Terms struct {
 	acquire, extend, release *batch.Call
 }
 
-// NewTerms returns the terms of locks with the given options.
-func NewTerms(ttl, minHold time.Duration, replicas int, unqueued bool) *Terms {
-	t := &Terms{ttl: ttl, lifetime: max(ttl, minHold), timeout: limits.RequestTimeout(ttl), replicas: replicas, unqueued: unqueued}
+// NewTerms returns the terms of locks on servers with the given options.
+func NewTerms(servers *Servers, ttl, minHold time.Duration, replicas int, unqueued bool) *Terms {
+	t := &Terms{servers: servers, ttl: ttl, lifetime: max(ttl, minHold), timeout: limits.RequestTimeout(ttl), replicas: replicas, unqueued: unqueued}
 	t.acquire, t.release = t.acquireCall(protocol.Acquire{TTL: ttl}), t.releaseCall(protocol.Release{})
 	t.extend = &batch.Call{
 		Script: extendScript, Args: protocol.Extend{TTL: ttl}.Args(),
