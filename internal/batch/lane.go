@@ -45,6 +45,7 @@ type lane struct {
 	watching  bool
 	slowTrips int  // how many batches in a row have been as slow as a distant server's
 	crowded   bool // the last batch was not alone, or was not of one request
+	answered  int  // the requests that have had replies since the last batch left
 }
 
 func newLane(owner *Sender, send func([]*Request)) *lane {
@@ -83,6 +84,13 @@ func (l *lane) noteTrip(took time.Duration, requests int) {
 	if l.slowTrips++; took < distantTrip+time.Duration(max(requests, l.inFlight))*nearRequestTime {
 		l.slowTrips = 0
 	}
+}
+
+// answering comes before the callers of so many requests get their replies.
+func (l *lane) answering(requests int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.answered += requests
 }
 
 // distant needs l.mu.
@@ -174,11 +182,15 @@ func (l *lane) begin() []*Request {
 
 // gather lets the callers that one batch has just answered join the next together.
 // Otherwise the first few would take every connection, and the rest would wait a
-// round trip. It needs l.mu, and gives it up while it yields.
+// round trip. It ends early if they are all back. It needs l.mu, and gives it up
+// while it yields.
 func (l *lane) gather() {
 	lastCame := time.Now()
 	for yields := 0; l.distant() && l.crowded && yields < mostYields && time.Since(lastCame) < gatherFor; yields++ {
 		before := len(l.pending)
+		if l.answered > 0 && before >= l.answered {
+			return
+		}
 		l.mu.Unlock()
 		runtime.Gosched()
 		l.mu.Lock()
@@ -219,7 +231,7 @@ func (l *lane) take() []*Request {
 	if l.pending = l.pending[n:]; len(l.pending) == 0 {
 		l.pending = nil // or the array would keep sent requests alive
 	}
-	l.crowded = n > 1 || l.inFlight > 0
+	l.crowded, l.answered = n > 1 || l.inFlight > 0, 0
 	l.working++
 	l.inFlight += n
 	l.taken++

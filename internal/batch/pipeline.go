@@ -48,6 +48,7 @@ func (rt *route) run(client redis.UniversalClient, batch []*Request, failed func
 	for len(batch) > 0 {
 		groups, sent := rt.sender.group(batch), time.Now()
 		acks, waitErr := rt.boundedRoundTrip(client, batch, groups)
+		rt.lane.answering(len(batch))
 		for _, g := range groups {
 			if errors.Is(g.cmd.Err(), redis.ErrClosed) && rt.sender.cluster != nil && rt.sender.cluster.dropped(client) {
 				g.cmd.SetErr(errNodeDropped)
