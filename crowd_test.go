@@ -86,6 +86,29 @@ func TestCrowdOnOneKeyIsServedWhileAnotherKeyKeepsWorking(t *testing.T) {
 	})
 }
 
+// Most of a crowd go straight to the queue, without the first request that others make.
+func TestRepeatedTokenIsRefusedInACrowd(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		same := watchlock.WithTokenFunc(func() string { return "same" })
+		holder := f.mustLock(f.newMutex(same))
+		m, proxy := f.newProxiedManager(same)
+		proxy.Delay(10 * time.Millisecond) // so that they all ask at once
+
+		var waiters errgroup.Group
+		for range 400 {
+			waiters.Go(func() error {
+				if err := m.Mutex(f.key).Lock(f.ctx); !strings.Contains(fmt.Sprint(err), "must never repeat") {
+					return fmt.Errorf("Lock with the holder's token returned %v", err) //nolint:errorlint // it may be nil
+				}
+				return nil
+			})
+		}
+		f.requireNoError(waiters.Wait())
+		f.requireNoError(m.Close()) // so any rollback has finished
+		f.requireNoError(holder.Unlock(f.ctx))
+	})
+}
+
 const deadShares = 50_000
 
 // addDeadShares adds lapsed holders, of one permit each, to the shared lock at the fixture's key.

@@ -67,7 +67,12 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 	first.Jump = a.nested
 	var reply claim.Reply
 	var err error
-	if send := func() { reply, err = a.firstRequest(h, claim.Acquire{Acquire: first}) }; a.nested || want.Share == (protocol.Share{Weight: 1}) {
+	asked := false
+	send := func() {
+		asked = true
+		reply, err = a.firstRequest(h, claim.Acquire{Acquire: first})
+	}
+	if a.nested || want.Share == (protocol.Share{Weight: 1}) {
 		send() // a crowd of readers may all get in
 	} else {
 		a.lock.manager.waitlist.firstRequest(h.claim.Keys().Lock(), send)
@@ -76,14 +81,14 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 		return reply, err
 	}
 	a.announceWait()
-	if reply, err = t.queue(a, h, want); err == nil {
+	if reply, err = t.queue(a, h, claim.Acquire{Acquire: want, Fresh: !asked && a.lock.tokenFunc != nil}); err == nil {
 		h.claim.Adopt() // a message may be all that said so
 	}
 	return reply, err
 }
 
 // queue keeps a place in the queue until a reply or a message says that the key is ours.
-func (queueTaker) queue(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
+func (queueTaker) queue(a *attempt, h *hold, want claim.Acquire) (_ claim.Reply, err error) {
 	list := &a.lock.manager.waitlist
 	// A holder that waits for more permits does so at the front. Only one can, since
 	// two might each wait for what the other holds.
@@ -102,7 +107,8 @@ func (queueTaker) queue(a *attempt, h *hold, want protocol.Acquire) (_ claim.Rep
 		}
 		reply, err := a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
 			want.Wait = list.refreshing(w)
-			h.claim.Acquire(claim.Acquire{Acquire: want}, done)
+			h.claim.Acquire(want, done)
+			want.Fresh = false // the next may find what this one got
 		})
 		if err != nil || reply.Outcome == vote.Won {
 			return reply, err
