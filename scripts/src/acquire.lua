@@ -124,15 +124,16 @@ end
 -- The time until a holder lapses or the first waiter is absent, which nobody announces.
 local function next_lapse(lock, first, token)
   local left
-  if lock.backlog then
+  -- Clearing away the rest cannot get a try past a live holder of another kind.
+  if lock.backlog and (args.wait or lock.free or same_kind(lock, request)) then
     return 0
   elseif lock.size then
-    local soonest = redis.call('ZRANGEBYSCORE', lock.key, '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    left = math.max(tonumber(soonest[2]) - now(), 0)
+    local soonest = redis.call('ZRANGEBYSCORE', lock.key, int(now()), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    left = math.max(tonumber(soonest[2] or 0) - now(), 0)
   else
     left = math.max(redis.call('PTTL', lock.key), -1)
   end
-  if first and first.token ~= token and (left < 0 or first.due - now() < left) then
+  if first and not lock.backlog and first.token ~= token and (left < 0 or first.due - now() < left) then
     left = math.max(first.due - now(), 0)
   end
   return left
