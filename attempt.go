@@ -28,12 +28,11 @@ type attempt struct {
 	minHold time.Duration
 	maxWait time.Duration
 
-	parent    context.Context // the caller's; ctx also ends after maxWait
-	oneByOne  []bool          // of several keys, those that are left to the taker
-	began     time.Time
-	lease     *Lease // the one being acquired
-	nested    bool   // the caller holds a share of this lock already
-	announced bool   // EventWaiting has been sent
+	parent   context.Context // the caller's; ctx also ends after maxWait
+	oneByOne []bool          // of several keys, those that are left to the taker
+	began    time.Time
+	lease    *Lease // the one being acquired
+	nested   bool   // the caller holds a share of this lock already
 }
 
 func (a *attempt) run() (*Lease, error) {

@@ -38,6 +38,7 @@ type call struct {
 	askedAt    time.Time     // the start of the request that awaits an answer, if any
 	answered   bool          // some request has had one
 	refused    bool          // some answer has been no
+	announced  bool          // somebody was in the way, and EventWaiting has been sent
 	roundTrip  time.Duration // of the last refusal
 	mayHaveRun bool          // a request may have taken effect without its reply showing it
 	timer      *time.Timer
@@ -189,7 +190,8 @@ func (c *call) contextError() error {
 	if c.waiter != nil {
 		silence = max(silence, c.lock.manager.waitlist.silence(c.waiter))
 	}
-	timedOutUnanswered := !c.answered && !c.askedAt.IsZero() && errors.Is(c.ctx.Err(), context.DeadlineExceeded)
+	// A call that has waited behind others here may have left Redis no time to answer.
+	timedOutUnanswered := !c.answered && !c.announced && !c.askedAt.IsZero() && errors.Is(c.ctx.Err(), context.DeadlineExceeded)
 	switch err := contextError(c.ctx); {
 	case c.lastErr != nil:
 		return outageError{withLastFailure(err, c.lastErr)}

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"syscall"
+	"sync"
 	"testing"
 	"time"
 
@@ -186,6 +187,38 @@ func TestMaxWaitBoundsNeitherTheWorkNorLead(t *testing.T) {
 		}
 		f.crash(10*time.Second, func(m *watchlock.Manager) error { return m.Mutex(f.key).Lock(f.ctx) })
 		f.requireNoError(m.Mutex(f.key).Lead(f.ctx, work))
+	})
+}
+
+// The time goes on waiting behind the process's other calls, and ends during a first request.
+func TestMaxWaitBehindLocalRivalsIsNoOutage(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		f.mustLock(f.newMutex())
+		m, proxy := f.newProxiedManager(watchlock.WithMaxWait(100 * time.Millisecond))
+		f.requireErrorIs(m.Mutex(f.key).TryLock(f.ctx), watchlock.ErrLocked) // it connects
+		proxy.Delay(5 * time.Millisecond)
+
+		shared := m.Mutex(f.key)
+		for name, c := range map[string]struct {
+			calls int
+			apart time.Duration
+			mutex func() *watchlock.Mutex
+		}{
+			"one Mutex value": {5, time.Millisecond, func() *watchlock.Mutex { return shared }},
+			"a crowd":         {1000, 0, func() *watchlock.Mutex { return m.Mutex(f.key) }},
+		} {
+			var calls sync.WaitGroup
+			results := make([]error, c.calls)
+			for i := range results {
+				calls.Go(func() { results[i] = c.mutex().Lock(f.ctx) })
+				time.Sleep(c.apart)
+			}
+			calls.Wait()
+			for _, err := range results {
+				f.requireMatchesOnly(name, err, watchlock.ErrLocked)
+			}
+			f.awaitWaiters(f.key, 0)
+		}
 	})
 }
 
