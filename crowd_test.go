@@ -111,16 +111,16 @@ func TestRepeatedTokenIsRefusedInACrowd(t *testing.T) {
 
 const deadShares = 50_000
 
-// addDeadShares adds lapsed holders, of one permit each, to the shared lock at the fixture's key.
-func (f *fixture) addDeadShares() {
+// addDeadShares adds n lapsed holders, of one permit each, to the shared lock at the fixture's key.
+func (f *fixture) addDeadShares(n int) {
 	f.Helper()
-	dead := make([]redis.Z, deadShares)
+	dead := make([]redis.Z, n)
 	for i := range dead {
 		dead[i] = redis.Z{Member: fmt.Sprint("dead ", i), Score: float64(1 + i)}
 	}
 	_, err := f.redis.TxPipelined(f.ctx, func(pipe redis.Pipeliner) error {
 		pipe.ZAdd(f.ctx, f.key, dead...)
-		return pipe.ZIncrBy(f.ctx, f.key, -deadShares, "watchlock:used").Err()
+		return pipe.ZIncrBy(f.ctx, f.key, -float64(n), "watchlock:used").Err()
 	})
 	f.requireNoError(err)
 }
@@ -128,7 +128,7 @@ func (f *fixture) addDeadShares() {
 func TestOneScriptCallPurgesABoundedNumberOfDeadReaders(t *testing.T) {
 	aloneOnRedis(t, func(f *fixture) {
 		f.mustAcquire(asReader(f.ctx, f.newManager(withoutPolling...), f.key))
-		f.addDeadShares()
+		f.addDeadShares(deadShares)
 		for _, c := range []struct {
 			script string
 			args   []any
@@ -149,12 +149,13 @@ func TestTryLockTellsTheTruthAmongDeadReaders(t *testing.T) {
 	aloneOnRedis(t, func(f *fixture) {
 		rw := f.newManager(withoutPolling...).RWMutex(f.key)
 		live := f.mustAcquire(rw.RLock(f.ctx))
-		f.addDeadShares()
+		f.addDeadShares(deadShares)
 		f.requireHolderStatuses(f.key, watchlock.StatusHolding)
 		f.requireNoError(f.mustAcquire(rw.TryRLock(f.ctx)).Release(f.ctx))
+		before := f.scriptCalls()
 		f.requireErrorIs(rw.TryLock(f.ctx), watchlock.ErrLocked)
+		f.require(f.scriptCalls() == before+1, "%d calls, though no purge gets past a live reader", f.scriptCalls()-before)
 
-		f.addDeadShares() // for TryLock may have purged any number
 		f.requireNoError(live.Release(f.ctx))
 		f.requireNoError(rw.TryLock(f.ctx))
 	})
@@ -162,10 +163,10 @@ func TestTryLockTellsTheTruthAmongDeadReaders(t *testing.T) {
 
 func TestTryAcquireGetsPermitsThatTakeSeveralCallsToPurge(t *testing.T) {
 	aloneOnRedis(t, func(f *fixture) {
-		const size = deadShares + 1
+		const size = 2000 // few enough to purge in a try's one second, on a busy machine too
 		sem := f.newManager(withoutPolling...).Semaphore(f.key, size)
 		f.mustAcquire(sem.Acquire(f.ctx, 1))
-		f.addDeadShares()
+		f.addDeadShares(size - 1)
 		f.requireNoError(f.mustAcquire(sem.TryAcquire(f.ctx, 1100)).Release(f.ctx))
 		f.requireRefused(sem.TryAcquire(f.ctx, size))
 	})
@@ -189,6 +190,22 @@ func TestInspectPagesThroughThousandsOfHoldersAndWaiters(t *testing.T) {
 		for i, got := range slices.Concat(state.Holders, state.Waiters) {
 			f.require(got.Token == tokens[i] && got.Weight == weight, "entry %d is %+v", i, got)
 		}
+	})
+}
+
+func TestInspectSaysWhenADescriptionIsTooLongForItsTime(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager()
+		f.mustLock(m.Mutex(f.key))
+		places := make([]redis.Z, 5000)
+		for i := range places {
+			places[i] = redis.Z{Member: fmt.Sprint(time.Now().Add(time.Hour).UnixMilli(), " -1 1 - - ", i), Score: float64(1 + i)}
+		}
+		f.requireNoError(f.redis.ZAdd(f.ctx, keyname.Queue(f.key), places...).Err())
+		f.requireNoError(errorOf(m.Inspect(f.ctx, f.key)))
+
+		proxy.Delay(600 * time.Millisecond)
+		f.requireAllFailWith("of a longer description", map[string]error{"Inspect": errorOf(m.Inspect(f.ctx, f.key))})
 	})
 }
 
@@ -229,7 +246,7 @@ func TestTryAcquireNeverCallsTheDeadHoldersPermitsLocked(t *testing.T) {
 		m, proxy := f.newProxiedManager(withoutPolling...)
 		sem := m.Semaphore(f.key, deadShares+1)
 		f.mustAcquire(sem.Acquire(f.ctx, 1))
-		f.addDeadShares()
+		f.addDeadShares(deadShares)
 		proxy.Delay(2 * time.Millisecond)
 		_, err := sem.TryAcquire(f.ctx, deadShares)
 		f.require(err == nil || errors.Is(err, watchlock.ErrUnavailable), "got error %v, though the permits are free", err)

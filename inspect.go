@@ -112,7 +112,7 @@ func readPages(ctx context.Context, s *settings, server *batch.Sender, keys prot
 	for all.Next != "" {
 		page, err := readPage(ctx, s, server, call, keys, all.Next)
 		if err != nil {
-			return all, err
+			return all, fmt.Errorf("after %d holders and %d waiters of a longer description: %w", len(all.Holders), len(all.Waiters), err)
 		}
 		if all.Layout == protocol.Shared && page.Layout == protocol.Shared {
 			all.Holders = append(all.Holders, page.Holders...)

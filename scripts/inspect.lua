@@ -112,7 +112,9 @@ local function read_page_of_shares()
     read_start(token)
     from_expiry, skip, after_holder = expiry, tonumber(expiry) == tonumber(from_expiry) and skip + 1 or 1, token
   end
-  more = more or #shares == 2 * PAGE
+  more = #shares == 2 * PAGE
+  -- If pages follow for the queue's sake, they must not add these holders' successors.
+  if not more then from_expiry, skip, after_holder = int(2 ^ 54), 0, '' end
 end
 
 local function read_page_of_places()

@@ -116,3 +116,12 @@ func TestPagesMissNobodyWhenOthersRenewOrLeaveInBetween(t *testing.T) {
 		})
 	}
 }
+
+// Otherwise a semaphore's holder and its successor would be listed together.
+func TestPagesThatOnlyTheWaitersNeedAddNoHolder(t *testing.T) {
+	b := newBench(t)
+	want := b.crowd(1, 1, 1001)
+	first := b.page("first")
+	b.redis.ZAdd(b.ctx, "job", redis.Z{Member: "successor", Score: float64(b.now().Add(2 * time.Hour).UnixMilli())})
+	b.lists(b.pagesFrom(first.next), page{waiters: want.waiters[1000:]})
+}
