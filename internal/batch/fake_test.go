@@ -222,6 +222,9 @@ func (f *fake) succeedsWithin(limit time.Duration, call *Call) {
 
 // together sends a request for each key in one batch, behind two that fill the lane.
 func (f *fake) together(call *Call, keys ...string) (results []Result) {
+	// Earlier trips may have made the server seem distant, and two would not fill the lane then.
+	synctest.Wait()
+	f.sender.usual.lane.noteTrip(0, 1)
 	var all []pending
 	for i, key := range append([]string{"first", "second"}, keys...) {
 		if all = append(all, f.start(call, key)); i < eagerBatches {
