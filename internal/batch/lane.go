@@ -45,7 +45,7 @@ type lane struct {
 	watching  bool
 	slowTrips int  // how many batches in a row have been as slow as a distant server's
 	crowded   bool // the last batch was not alone, or was not of one request
-	answered  int  // the requests that have had replies since the last batch left
+	answered  int  // callers that have had replies, and are expected in a later batch
 }
 
 func newLane(owner *Sender, send func([]*Request)) *lane {
@@ -182,15 +182,14 @@ func (l *lane) begin() []*Request {
 
 // gather lets the callers that one batch has just answered join the next together.
 // Otherwise the first few would take every connection, and the rest would wait a
-// round trip. It ends early if they are all back. It needs l.mu, and gives it up
-// while it yields.
+// round trip. It needs l.mu, and gives it up while it yields.
 func (l *lane) gather() {
 	lastCame := time.Now()
 	for yields := 0; l.distant() && l.crowded && yields < mostYields && time.Since(lastCame) < gatherFor; yields++ {
-		before := len(l.pending)
-		if l.answered > 0 && before >= l.answered {
+		if l.gathered() {
 			return
 		}
+		before := len(l.pending)
 		l.mu.Unlock()
 		runtime.Gosched()
 		l.mu.Lock()
@@ -198,6 +197,15 @@ func (l *lane) gather() {
 			lastCame = time.Now()
 		}
 	}
+	l.answered = 0 // the rest are not coming
+}
+
+// gathered reports whether the expected callers are all back, or enough of them to
+// spread the callers evenly over the connections. In a larger batch each would only
+// wait for the others' work. It needs l.mu.
+func (l *lane) gathered() bool {
+	evenShare := (l.inFlight + l.answered + distantBatches - 1) / distantBatches
+	return l.answered > 0 && len(l.pending) >= min(l.answered, evenShare)
 }
 
 // next follows a batch of the given size with another, or ends the turn with nil.
@@ -231,7 +239,7 @@ func (l *lane) take() []*Request {
 	if l.pending = l.pending[n:]; len(l.pending) == 0 {
 		l.pending = nil // or the array would keep sent requests alive
 	}
-	l.crowded, l.answered = n > 1 || l.inFlight > 0, 0
+	l.crowded, l.answered = n > 1 || l.inFlight > 0, max(l.answered-n, 0)
 	l.working++
 	l.inFlight += n
 	l.taken++
