@@ -116,7 +116,11 @@ func (t transaction) report(result txResult) error {
 // only one at a time is let past its check.
 func (t transaction) run(ctx context.Context) txResult {
 	l := t.lease.lock
-	bounded, cancel := context.WithTimeout(ctx, l.callTimeout())
+	// No EXEC leaves once bounded is over. The last still gets a request's time, or
+	// the limit alone would make its outcome unknown.
+	tries, cancelTries := context.WithTimeout(ctx, l.callTimeout()+l.requestTimeout())
+	defer cancelTries()
+	bounded, cancel := context.WithTimeout(tries, l.callTimeout())
 	defer cancel()
 	offers, next := make(chan txOffer), time.NewTimer(0)
 	defer next.Stop()
@@ -126,14 +130,14 @@ func (t transaction) run(ctx context.Context) txResult {
 		select {
 		case <-next.C:
 			own := t.clone() // here, because the caller's commands are its own again once run returns
-			l.manager.tasks.Go(func() { own.try(bounded, offers) })
+			l.manager.tasks.Go(func() { own.try(tries, offers) })
 			next.Reset(l.requestTimeout() / 8)
 		case offer := <-offers:
 			result := txResult{err: offer.err}
 			if offer.err == nil {
 				select {
 				case result = <-offer.result:
-				case <-bounded.Done():
+				case <-tries.Done():
 					return unknownOutcome(whyOver(ctx))
 				}
 			}

@@ -200,6 +200,30 @@ func TestTxGivesUpOnALockThatNeverRests(t *testing.T) {
 	})
 }
 
+func TestTxHearsTheReplyToAnExecThatLeftJustInTime(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		m, proxy := f.newProxiedManager()
+		lease, others := f.mustAcquire(m.RWMutex(f.key).RLock(f.ctx)), f.newManager().RWMutex(f.key)
+		const slowly = 1400 * time.Millisecond // within a request's timeout; the fourth EXEC spans the call's
+		trap, began := proxy.Hold(faultproxy.Request, inExec), time.Now()
+		tx := f.startCall(func() error { return f.addInTx(f.ctx, lease, 1) })
+		for range 3 {
+			f.await("the EXEC is on its way", trap.Sprung)
+			f.requireNoError(f.mustAcquire(others.RLock(f.ctx)).Release(f.ctx)) // which voids it
+			f.sleep(slowly)
+			voided := trap
+			trap = proxy.Hold(faultproxy.Request, inExec)
+			voided.Release()
+		}
+		f.await("the last EXEC is on its way", trap.Sprung)
+		f.sleep(slowly)
+		f.require(time.Since(began) > 5*time.Second, "only %v have passed", time.Since(began))
+		trap.Release()
+		f.requireNoError(tx.awaitResult())
+		f.requireCounter(1)
+	})
+}
+
 func TestTxIsNotResentAfterALostReply(t *testing.T) {
 	inBubbleAndOnRedis(t, func(f *fixture) {
 		m, proxy := f.newProxiedManager(withoutPolling...)
