@@ -321,8 +321,9 @@ func (a *attempt) align() error {
 
 // rollBack gives up whatever the lease's token may have got, including a grant
 // that it has not heard of: a token that was given a place in the queue is always
-// released, and the release passes the lock on. It waits briefly for the keys that the token is known
-// to hold, so that the caller finds them free. It reports whether all is surely undone.
+// released, and the release passes the lock on. Unless the context has ended or the
+// Manager is closed, it waits briefly for the keys that the token is known to hold,
+// so that the caller finds them free. It reports whether all is surely undone.
 func (a *attempt) rollBack() (undone bool) {
 	a.lease.end(ErrNotHeld)
 	var pending []*inbox

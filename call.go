@@ -111,9 +111,9 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 	}
 }
 
-// await is the only place where a call waits. It returns the reply that comes to
-// in, a grant from the queue, or the error that ends the call. The outcome is
-// Pending after limit or, if in is nil, when the waitlist wakes the waiter.
+// await is where a call waits for Redis, unless it sends inline. It returns the reply
+// that comes to in, a grant from the queue, or the error that ends the call. The outcome
+// is Pending after limit or, if in is nil, when the waitlist wakes the waiter.
 //
 // When a grant or a reply races a cancellation, either may win here, and both are
 // right. If the grant wins, the caller holds the lock. If the cancellation wins,

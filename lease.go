@@ -483,7 +483,7 @@ func (l *Lease) detach(ctx context.Context) (ticket string, err error) {
 
 // giveUp ends the lease at its holder's wish, before any release is sent. Only the
 // first call is ok, and it must be followed by finish. lost says why the hold did
-// not last until now. From here on the lease's fields no longer change.
+// not last until now. From here on its holds and deadline no longer change.
 func (l *Lease) giveUp(cause error) (ok bool, lost error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -29,7 +29,8 @@ const (
 //
 // Every waiter refreshes its place. Only a key's first waiter here also polls,
 // since none behind it can be served sooner: a long queue is as quiet as a short one.
-// Its polls also tell Redis that it is alive.
+// Its polls also tell Redis that it is alive, so a waiter that is no longer first
+// still makes the one that its last refresh promised.
 type waitlist struct {
 	listener *listener
 

@@ -6,6 +6,6 @@
 // leaves nothing behind, even when an acquire lands after the release.
 //
 // Nothing here blocks, except [Servers.Wait] and a request that is sent inline.
-// Callbacks run on the goroutines
-// that read replies, with no mutex held, and must not block either.
+// Callbacks run on any goroutine, the caller's included, with no mutex held, and
+// must not block either.
 package claim

@@ -22,15 +22,15 @@ type Terms struct {
 	lifetime time.Duration // the longest that one request can leave a token on a server
 	timeout  time.Duration // for one request
 	replicas int
-	unqueued bool // nobody waits in the queue, so every request can do without it
+	quorum   bool // then nobody waits in the queue, so every request can do without it
 
 	// The usual calls are made once, which also makes them quick to merge.
 	acquire, extend, release *batch.Call
 }
 
 // NewTerms returns the terms of locks on servers with the given options.
-func NewTerms(servers *Servers, ttl, minHold time.Duration, replicas int, unqueued bool) *Terms {
-	t := &Terms{servers: servers, ttl: ttl, lifetime: max(ttl, minHold), timeout: limits.RequestTimeout(ttl), replicas: replicas, unqueued: unqueued}
+func NewTerms(servers *Servers, ttl, minHold time.Duration, replicas int, quorum bool) *Terms {
+	t := &Terms{servers: servers, ttl: ttl, lifetime: max(ttl, minHold), timeout: limits.RequestTimeout(ttl), replicas: replicas, quorum: quorum}
 	t.acquire, t.release = t.acquireCall(protocol.Acquire{TTL: ttl}), t.releaseCall(protocol.Release{})
 	t.extend = &batch.Call{
 		Script: extendScript, Args: protocol.Extend{TTL: ttl}.Args(),
@@ -45,7 +45,7 @@ func (t *Terms) acquireCall(args protocol.Acquire) *batch.Call {
 	}
 	return &batch.Call{
 		Script: acquireScript, Args: args.Args(), Timeout: t.timeout, Replicas: t.replicas,
-		Alone: args.Wait != nil, FirstKeyOK: t.unqueued,
+		Alone: args.Wait != nil, FirstKeyOK: t.quorum,
 	}
 }
 

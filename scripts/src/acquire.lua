@@ -7,7 +7,7 @@
 --   weight N   take N permits (default 1)
 --   resize 1   the holders may have named another size; N replaces it
 --   wait MS    if refused, join the queue, or keep the place there, for MS
---   channel C  where to publish "granted NOTE" or "retry NOTE" for this waiter
+--   channel C  where to publish "granted NOTE [MS]" or "retry NOTE" for this waiter
 --   note NOTE  what to echo there; like the channel, it has no white space
 --   window MS  this waiter asks at least every MS; a hand-off to it lasts only MS
 --   quiet 1    it will ask that often only once it is first in the queue
