@@ -270,7 +270,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 	} else if all.Outcome == vote.Pending {
 		return nil, outageError{batch.ErrNoAnswer}
 	}
-	a.askedAt, request.Fresh = time.Time{}, false
+	a.askedAt = time.Time{}
 	for i, reply := range replies {
 		if reply.Failure == claim.Permanent {
 			return nil, reply.Err
@@ -293,10 +293,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 // request runs acquire.lua on h's key until there is an answer.
 func (a *attempt) request(h *hold, request claim.Acquire) (claim.Reply, error) {
 	request.Inline = a.ctx.Err() == nil // or a cancelled call could go on from key to key
-	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
-		h.claim.Acquire(request, done)
-		request.Fresh = false // the next may find what this one got
-	})
+	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) { h.claim.Acquire(request, done) })
 }
 
 // firstRequest is request for a token that has never asked for the key. Only a

@@ -312,6 +312,21 @@ func TestRepeatedTokenIsRefusedAndSparesTheHolder(t *testing.T) {
 	})
 }
 
+func TestRepeatedTokenIsRefusedAfterRequestsThatNeverLeft(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		same := watchlock.WithTokenFunc(func() string { return "same" })
+		holder := f.mustLock(f.newMutex(same))
+		m, proxy := f.newProxiedManager(same)
+		proxy.Refuse(true)
+		rival := f.startLock(m.Mutex(f.key))
+		f.sleep(time.Second)
+		proxy.Refuse(false)
+		f.requireErrorContains(rival.awaitResult(), "must never repeat")
+		f.requireNoError(m.Close()) // so any rollback has finished
+		f.requireNoError(holder.Unlock(f.ctx))
+	})
+}
+
 func TestPanickingTokenFuncLeavesTheMutexUsable(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		calls := 0

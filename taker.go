@@ -67,11 +67,7 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 	first.Jump = a.nested
 	var reply claim.Reply
 	var err error
-	asked := false
-	send := func() {
-		asked = true
-		reply, err = a.firstRequest(h, claim.Acquire{Acquire: first})
-	}
+	send := func() { reply, err = a.firstRequest(h, claim.Acquire{Acquire: first}) }
 	if a.nested || want.Share == (protocol.Share{Weight: 1}) {
 		send() // a crowd of readers may all get in
 	} else {
@@ -81,7 +77,7 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 		return reply, err
 	}
 	a.announceWait()
-	if reply, err = t.queue(a, h, claim.Acquire{Acquire: want, Fresh: !asked && a.lock.tokenFunc != nil}); err == nil {
+	if reply, err = t.queue(a, h, claim.Acquire{Acquire: want, Fresh: a.lock.tokenFunc != nil}); err == nil {
 		h.claim.Adopt() // a message may be all that said so
 	}
 	return reply, err
@@ -108,7 +104,6 @@ func (queueTaker) queue(a *attempt, h *hold, want claim.Acquire) (_ claim.Reply,
 		reply, err := a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
 			want.Wait = list.refreshing(w)
 			h.claim.Acquire(want, done)
-			want.Fresh = false // the next may find what this one got
 		})
 		if err != nil || reply.Outcome == vote.Won {
 			return reply, err

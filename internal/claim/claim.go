@@ -73,7 +73,9 @@ func (c *Claim) Keys() protocol.Keys { return c.keys }
 type Acquire struct {
 	protocol.Acquire
 	Counting
-	Fresh bool // it is an error for the token to hold the key already
+	// Fresh makes it an error for the token to hold the key already, unless an
+	// earlier request of this claim may have got it.
+	Fresh bool
 	// Marking is set when the token is a marker. It needs the queue only to tell watchers.
 	Marking bool
 	// Inline is set when the caller has nothing to do but wait for the reply. It may
@@ -104,8 +106,9 @@ func (c *Claim) Acquire(request Acquire, done func(Reply)) {
 		c.mu.Lock()
 		c.waited = c.waited || request.Wait != nil
 		r := c.newAcquire(i, call)
+		s := &c.on[i]
+		r.fresh, r.ballot = request.Fresh && !s.mayHaveToken && !s.lateAcquire && s.acquiresInFlight == 1, b
 		c.mu.Unlock()
-		r.fresh, r.ballot = request.Fresh, b
 		c.terms.servers.send(i, &r.Request, request.Inline)
 	}
 }
