@@ -62,7 +62,8 @@ func (a *attempt) run() (*Lease, error) {
 			l.leave()
 		}
 	}()
-	if err := a.contend(); err != nil {
+	err := a.contend()
+	if l.inOutage.Store(errors.Is(err, ErrUnavailable)); err != nil {
 		return nil, a.fail(err)
 	}
 	held = true
@@ -125,6 +126,7 @@ func (a *attempt) enterGate() error {
 	}
 	select {
 	case l.gate <- struct{}{}:
+		l.inOutage.Store(false) // what the last call found may be long past
 		return nil
 	default:
 	}
@@ -136,7 +138,7 @@ func (a *attempt) enterGate() error {
 	case l.gate <- struct{}{}:
 		return nil
 	case <-a.ctx.Done():
-		return contextError(a.ctx)
+		return a.contextError()
 	case <-l.manager.life.Done():
 		return ErrClosed
 	}
@@ -173,7 +175,7 @@ func (a *attempt) contend() error {
 func (a *attempt) takeAll() error {
 	l, lease := a.lock, a.lease
 	evictions := l.manager.holders.unmatched.Load()
-	want, several := protocol.Acquire{TTL: a.keyTTL, Share: l.share}, len(lease.holds) > 1
+	want, several := protocol.Acquire{TTL: a.keyTTL, Share: *l.share}, len(lease.holds) > 1
 	if several {
 		want.TTL = l.ttl // no minimum hold until all the keys are ours
 		a.partial = lease

@@ -93,6 +93,7 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 			return claim.Reply{}, outageError{withLastFailure(batch.ErrNoAnswer, c.lastErr)}
 		case reply.Outcome != vote.Failed:
 			c.lastErr, c.askedAt, c.answered = nil, time.Time{}, true
+			l.inOutage.Store(false)
 			if reply.Outcome != vote.Won { // a grant's age is no round trip
 				c.refused, c.roundTrip = true, age
 			}
@@ -105,6 +106,7 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 			return claim.Reply{}, outageError{fmt.Errorf("failing for %v: %w", time.Since(began).Round(time.Millisecond), reply.Err)}
 		}
 		c.lastErr = reply.Err
+		l.inOutage.Store(true)
 		if granted, err := c.await(nil, pause.Next()); err != nil || granted.Outcome == vote.Won {
 			return granted, err
 		}
@@ -187,15 +189,22 @@ func (c *call) contextError() error {
 	if !c.askedAt.IsZero() {
 		silence = time.Since(c.askedAt)
 	}
-	if c.waiter != nil {
-		silence = max(silence, c.lock.manager.waitlist.silence(c.waiter))
+	// A call that has waited behind others here, in a crowd or at the gate, may have
+	// left Redis no time to answer. It goes by what those others have heard.
+	timedOut, unanswered := errors.Is(c.ctx.Err(), context.DeadlineExceeded), !c.answered
+	switch {
+	case c.waiter != nil:
+		queueSilence, queueAnswered := c.lock.manager.waitlist.silence(c.waiter)
+		silence, unanswered = max(silence, queueSilence), unanswered && !queueAnswered && timedOut
+	case c.announced:
+		unanswered = unanswered && c.lock.inOutage.Load()
+	default:
+		unanswered = unanswered && !c.askedAt.IsZero() && timedOut
 	}
-	// A call that has waited behind others here may have left Redis no time to answer.
-	timedOutUnanswered := !c.answered && !c.announced && !c.askedAt.IsZero() && errors.Is(c.ctx.Err(), context.DeadlineExceeded)
 	switch err := contextError(c.ctx); {
 	case c.lastErr != nil:
 		return outageError{withLastFailure(err, c.lastErr)}
-	case timedOutUnanswered || silence >= max(leastOutage, 4*c.roundTrip):
+	case unanswered || silence >= max(leastOutage, 4*c.roundTrip):
 		return outageError{withLastFailure(err, batch.ErrNoAnswer)}
 	default:
 		return err

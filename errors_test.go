@@ -190,6 +190,18 @@ func TestMaxWaitBoundsNeitherTheWorkNorLead(t *testing.T) {
 	})
 }
 
+// lockTogether starts n calls of Lock, so long apart, and returns their results.
+func (f *fixture) lockTogether(n int, apart time.Duration, mutex func() *watchlock.Mutex) []error {
+	var calls sync.WaitGroup
+	results := make([]error, n)
+	for i := range results {
+		calls.Go(func() { results[i] = mutex().Lock(f.ctx) })
+		time.Sleep(apart)
+	}
+	calls.Wait()
+	return results
+}
+
 // The time goes on waiting behind the process's other calls, and ends during a first request.
 func TestMaxWaitBehindLocalRivalsIsNoOutage(t *testing.T) {
 	inBubble(t, func(f *fixture) {
@@ -199,26 +211,51 @@ func TestMaxWaitBehindLocalRivalsIsNoOutage(t *testing.T) {
 		proxy.Delay(5 * time.Millisecond)
 
 		shared := m.Mutex(f.key)
-		for name, c := range map[string]struct {
-			calls int
-			apart time.Duration
-			mutex func() *watchlock.Mutex
-		}{
-			"one Mutex value": {5, time.Millisecond, func() *watchlock.Mutex { return shared }},
-			"a crowd":         {1000, 0, func() *watchlock.Mutex { return m.Mutex(f.key) }},
-		} {
-			var calls sync.WaitGroup
-			results := make([]error, c.calls)
-			for i := range results {
-				calls.Go(func() { results[i] = c.mutex().Lock(f.ctx) })
-				time.Sleep(c.apart)
-			}
-			calls.Wait()
-			for _, err := range results {
-				f.requireMatchesOnly(name, err, watchlock.ErrLocked)
-			}
-			f.awaitWaiters(f.key, 0)
+		for _, err := range f.lockTogether(5, time.Millisecond, func() *watchlock.Mutex { return shared }) {
+			f.requireMatchesOnly("one Mutex value", err, watchlock.ErrLocked)
 		}
+		f.awaitWaiters(f.key, 0)
+		for _, err := range f.lockTogether(1000, 0, func() *watchlock.Mutex { return m.Mutex(f.key) }) {
+			f.requireMatchesOnly("a crowd", err, watchlock.ErrLocked)
+		}
+		f.awaitWaiters(f.key, 0)
+	})
+}
+
+func TestMaxWaitBehindLocalRivalsHidesNoOutage(t *testing.T) {
+	inEachOutage(t, func(f *fixture, m *watchlock.Manager, begin func()) {
+		const maxWait = 200 * time.Millisecond // shorter than a silence that counts by itself
+		shared := m.Mutex(f.key, watchlock.WithMaxWait(maxWait))
+		f.requireNoError(f.mustLock(shared).Unlock(f.ctx)) // it connects
+		begin()
+
+		for _, err := range f.lockTogether(5, 10*time.Millisecond, func() *watchlock.Mutex { return shared }) {
+			f.requireMatchesOnly("one Mutex value", err, watchlock.ErrUnavailable)
+		}
+		for _, err := range f.lockTogether(400, 0, func() *watchlock.Mutex { return m.Mutex(f.key, watchlock.WithMaxWait(maxWait)) }) {
+			f.requireMatchesOnly("a crowd", err, watchlock.ErrUnavailable)
+		}
+	})
+}
+
+func TestWaitForAMutexValueEndsAsItsFirstCallFares(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		f.mustLock(f.newMutex())
+		m, proxy := f.newProxiedManager()
+		shared := m.Mutex(f.key)
+		lockBriefly := func() error {
+			ctx, cancel := context.WithTimeout(f.ctx, 100*time.Millisecond)
+			defer cancel()
+			return shared.Lock(ctx)
+		}
+		proxy.Refuse(true)
+		first := f.startLock(shared)
+		f.sleep(time.Second)
+		f.requireMatchesOnly("in the outage", lockBriefly(), context.DeadlineExceeded, watchlock.ErrUnavailable)
+		proxy.Refuse(false)
+		f.awaitWaiters(f.key, 1)
+		f.requireMatchesOnly("after it", lockBriefly(), context.DeadlineExceeded)
+		f.require(!first.returned(), "the first call has returned")
 	})
 }
 

@@ -21,6 +21,9 @@ const (
 
 var errNilFunc = errors.New("the function to run is nil")
 
+// wholeLock is the share of a mutex or a writer.
+var wholeLock protocol.Share
+
 // A lock is what every kind has in common: which keys to take, and what share of
 // them. A new kind is a thin type over it, as [Semaphore] is.
 type lock struct {
@@ -28,15 +31,17 @@ type lock struct {
 	manager *Manager
 	keys    []protocol.Keys // sorted, so that overlapping sets cannot deadlock
 	name    string          // the first key that the caller gave
-	share   protocol.Share
+	share   *protocol.Share // it never changes, so mutexes all have the same one
 
 	// An exclusive lock admits one goroutine at a time from Lock to Unlock.
 	gate    chan struct{} // full while one is in
 	current atomic.Pointer[Lease]
+	// inOutage tells the calls that wait at the gate that Redis is failing the one ahead.
+	inOutage atomic.Bool
 }
 
 func newLock(m *Manager, keys []string, opts []Option) *lock {
-	l := &lock{settings: m.defaults, manager: m}
+	l := &lock{settings: m.defaults, manager: m, share: &wholeLock}
 	if len(opts) > 0 {
 		l.settings = newSettings(m, m.defaults.options, opts)
 	}

@@ -130,7 +130,7 @@ func (m *Manager) MultiMutex(keys []string, opts ...Option) *Mutex {
 // RWMutex returns a read-write lock on key. The options override the Manager's.
 func (m *Manager) RWMutex(key string, opts ...Option) *RWMutex {
 	rw := &RWMutex{m.Mutex(key, opts...), newLock(m, []string{key}, opts)}
-	rw.reader.share = protocol.Share{Weight: 1}
+	rw.reader.share = &protocol.Share{Weight: 1}
 	if m.quorum {
 		rw.lock.invalidate(errors.New("RWMutex is not supported on a quorum: with no queue, readers would starve writers"))
 		rw.reader.invalidate(rw.lock.invalid)

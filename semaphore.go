@@ -40,7 +40,7 @@ func (s *Semaphore) permits(n int) *lock {
 	base := s.base
 	l := &lock{
 		settings: base.settings, manager: base.manager, keys: base.keys, name: base.name,
-		share: protocol.Share{Size: s.size, Weight: n, Resize: base.resizing},
+		share: &protocol.Share{Size: s.size, Weight: n, Resize: base.resizing},
 	}
 	if l.invalid == nil && (n < 1 || n > s.size) {
 		l.invalidate(fmt.Errorf("cannot take %d permits from a semaphore of size %d", n, s.size))

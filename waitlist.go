@@ -51,7 +51,10 @@ type localQueue struct {
 	turns       int       // how many waiters have a turn to refresh
 	nextTurns   list.List // those that wait for one
 	silentSince time.Time // the sending of the first refresh since one was answered, if any
+	answered    bool      // some refresh has been
 }
+
+func (q *localQueue) noteAnswer() { q.silentSince, q.answered = time.Time{}, true }
 
 // A waiter is one call that waits for one key.
 type waiter struct {
@@ -143,7 +146,7 @@ func (wl *waitlist) leave(w *waiter, won, exclusive bool) {
 	delete(wl.waiters, w.id)
 	w.endTurn()
 	if won {
-		w.queue.silentSince = time.Time{}
+		w.queue.noteAnswer()
 	}
 	if w.queue.joined--; w.queue.joined == 0 {
 		delete(wl.queues, w.queue.key)
@@ -205,7 +208,8 @@ func (wl *waitlist) queued(w *waiter, reply protocol.Reply) {
 	w.asking = false
 	w.endTurn()
 	sent, now := w.joined.Add(w.lastSent), time.Now()
-	w.lastQueued, w.roundTrip, w.queue.silentSince = w.lastSent, now.Sub(sent), time.Time{}
+	w.lastQueued, w.roundTrip = w.lastSent, now.Sub(sent)
+	w.queue.noteAnswer()
 	w.refreshAt, w.pollAt = sent.Add(w.placeFor/3), sent.Add(w.pollEvery())
 	if lapse := now.Add(afterLapse(reply.RetryIn)); lapse.Before(w.pollAt) {
 		w.pollAt = lapse
@@ -217,15 +221,16 @@ func (wl *waitlist) queued(w *waiter, reply protocol.Reply) {
 	}
 }
 
-// silence returns how long Redis has left the waiters of w's key without an answer.
-// Most of them seldom ask, and learn of an outage only from the first.
-func (wl *waitlist) silence(w *waiter) time.Duration {
+// silence returns how long Redis has left the waiters of w's key without an answer,
+// and whether they ever had one. Most of them seldom ask, and learn of an outage
+// only from the first.
+func (wl *waitlist) silence(w *waiter) (length time.Duration, answered bool) {
 	wl.mu.Lock()
 	defer wl.mu.Unlock()
-	if w.queue.silentSince.IsZero() {
-		return 0
+	if !w.queue.silentSince.IsZero() {
+		length = time.Since(w.queue.silentSince)
 	}
-	return time.Since(w.queue.silentSince)
+	return length, w.queue.answered
 }
 
 // usableGrant reports whether a message has made w the holder, and the sending
