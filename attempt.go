@@ -30,9 +30,8 @@ type attempt struct {
 
 	parent   context.Context // the caller's; ctx also ends after maxWait
 	oneByOne []bool          // of several keys, those that are left to the taker
-	began    time.Time
-	lease    *Lease // the one being acquired
-	nested   bool   // the caller holds a share of this lock already
+	lease    *Lease          // the one being acquired
+	nested   bool            // the caller holds a share of this lock already
 }
 
 func (a *attempt) run() (*Lease, error) {
@@ -62,12 +61,12 @@ func (a *attempt) run() (*Lease, error) {
 			l.leave()
 		}
 	}()
-	err := a.contend()
-	if l.inOutage.Store(errors.Is(err, ErrUnavailable)); err != nil {
+	if err := a.contend(); err != nil {
 		return nil, a.fail(err)
 	}
 	held = true
 	if l.gate != nil {
+		l.silence.end() // a message may be all that was heard
 		l.current.Store(a.lease)
 	}
 	return a.lease, nil
@@ -126,7 +125,7 @@ func (a *attempt) enterGate() error {
 	}
 	select {
 	case l.gate <- struct{}{}:
-		l.inOutage.Store(false) // what the last call found may be long past
+		l.silence.end() // what the last call found may be long past
 		return nil
 	default:
 	}
@@ -259,7 +258,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 	l, replies, in := a.lock, make([]claim.Reply, len(holds)), a.lock.manager.inboxes.get(1)
 	var pending atomic.Int64
 	pending.Store(int64(len(holds)))
-	a.askedAt = time.Now()
+	a.asking(time.Now())
 	for i := range holds {
 		holds[i].claim.Acquire(request, func(reply claim.Reply) {
 			if replies[i] = reply; pending.Add(-1) == 0 {

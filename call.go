@@ -29,6 +29,8 @@ type call struct {
 	ctx  context.Context
 	wait bool // for a holder, and so through an outage of up to one TTL
 
+	began time.Time // set for an acquire
+
 	outlivesClose bool
 	notAfter      time.Time // if set, no reply is awaited past it
 	partial       *Lease    // set while the loss of its earlier keys should end the wait
@@ -74,11 +76,11 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 	if c.wait {
 		outage = l.ttl
 	}
-	c.askedAt = began
+	c.asking(began)
 	pause := backoff.Backoff{Limit: l.retryInterval()}
 	for first, left := true, limit; ; first, left = false, limit-time.Since(began) {
 		in := l.manager.inboxes.get(1)
-		send(in.deliver)
+		send(c.noting(in.deliver))
 		reply, err := c.await(in, left)
 		c.mayHaveRun = c.mayHaveRun || reply.MayHaveRun
 		age := time.Since(reply.Sent)
@@ -93,7 +95,7 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 			return claim.Reply{}, outageError{withLastFailure(batch.ErrNoAnswer, c.lastErr)}
 		case reply.Outcome != vote.Failed:
 			c.lastErr, c.askedAt, c.answered = nil, time.Time{}, true
-			l.inOutage.Store(false)
+			l.silence.end()
 			if reply.Outcome != vote.Won { // a grant's age is no round trip
 				c.refused, c.roundTrip = true, age
 			}
@@ -106,10 +108,31 @@ func (c *call) repeat(useBy time.Duration, send func(done func(claim.Reply))) (c
 			return claim.Reply{}, outageError{fmt.Errorf("failing for %v: %w", time.Since(began).Round(time.Millisecond), reply.Err)}
 		}
 		c.lastErr = reply.Err
-		l.inOutage.Store(true)
 		if granted, err := c.await(nil, pause.Next()); err != nil || granted.Outcome == vote.Won {
 			return granted, err
 		}
+	}
+}
+
+// asking notes that the call begins to wait for an answer.
+func (c *call) asking(now time.Time) {
+	if c.askedAt = now; c.lock.gate != nil {
+		c.lock.silence.begin(now.Sub(c.lock.manager.watchdog.epoch))
+	}
+}
+
+// noting makes an answer end the lock's silence even if this call has left by then.
+// In a stream of calls that each pass the gate with little time left, all have.
+func (c *call) noting(deliver func(claim.Reply)) func(claim.Reply) {
+	if !c.announced {
+		return deliver // a call that has not waited is spared the closure
+	}
+	silence := &c.lock.silence
+	return func(reply claim.Reply) {
+		if reply.Outcome != vote.Failed {
+			silence.end()
+		}
+		deliver(reply)
 	}
 }
 
@@ -197,7 +220,8 @@ func (c *call) contextError() error {
 		queueSilence, queueAnswered := c.lock.manager.waitlist.silence(c.waiter)
 		silence, unanswered = max(silence, queueSilence), unanswered && !queueAnswered && timedOut
 	case c.announced:
-		unanswered = unanswered && c.lock.inOutage.Load()
+		silence = max(silence, c.lock.silence.length(time.Since(c.lock.manager.watchdog.epoch)))
+		unanswered = unanswered && silence >= time.Since(c.began) && timedOut
 	default:
 		unanswered = unanswered && !c.askedAt.IsZero() && timedOut
 	}

@@ -238,6 +238,28 @@ func TestMaxWaitBehindLocalRivalsHidesNoOutage(t *testing.T) {
 	})
 }
 
+// Each call gets the Mutex value with less than a round trip left, so none hears its own reply.
+func TestStreamOfWaitsOnAMutexValueFollowsAnOutageBothWays(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		const apart, perSecond = 4 * time.Millisecond, 250
+		f.mustLock(f.newMutex())
+		m, proxy := f.newProxiedManager(watchlock.WithMaxWait(200 * time.Millisecond))
+		shared := m.Mutex(f.key)
+		f.requireErrorIs(shared.TryLock(f.ctx), watchlock.ErrLocked) // it connects
+		proxy.Delay(5 * time.Millisecond)
+		time.AfterFunc(time.Second, func() { proxy.Refuse(true) })
+		time.AfterFunc(3*time.Second, func() { proxy.Refuse(false) })
+		time.AfterFunc(5*time.Second, func() { proxy.Blackhole(true) })
+
+		results := f.lockTogether(7*perSecond, apart, func() *watchlock.Mutex { return shared })
+		for second, want := range map[int]error{0: watchlock.ErrLocked, 2: watchlock.ErrUnavailable, 4: watchlock.ErrLocked, 6: watchlock.ErrUnavailable} {
+			for _, err := range results[second*perSecond:][:perSecond/2] {
+				f.requireErrorIs(err, want)
+			}
+		}
+	})
+}
+
 func TestWaitForAMutexValueEndsAsItsFirstCallFares(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		f.mustLock(f.newMutex())

@@ -36,8 +36,7 @@ type lock struct {
 	// An exclusive lock admits one goroutine at a time from Lock to Unlock.
 	gate    chan struct{} // full while one is in
 	current atomic.Pointer[Lease]
-	// inOutage tells the calls that wait at the gate that Redis is failing the one ahead.
-	inOutage atomic.Bool
+	silence silence // for the calls that wait at the gate
 }
 
 func newLock(m *Manager, keys []string, opts []Option) *lock {
