@@ -214,7 +214,7 @@ func TestWithoutChannelRightsAnEvictedHolderLearnsAtItsRenewal(t *testing.T) {
 func TestQuorumUserWhoMayTouchOnlyTheKeyCanLockAndEvict(t *testing.T) {
 	onRedisQuorum := func(t *testing.T, test func(*fixture)) { runInRealTime(t, "quorum", startRedisQuorum, test) }
 	forEachEviction(t, onRedisQuorum, func(f *fixture, evict evictFunc) {
-		m := f.newManagerAs("on >secret ~job &watchlock:* +@all", withoutPolling...)
+		m := f.newManagerAs("on >secret ~job resetchannels &watchlock:* +@all", withoutPolling...)
 		mu := f.mustLock(m.Mutex("job"))
 		f.requireNoError(mu.Unlock(f.ctx))
 		lease := f.mustLockAndListen(mu)

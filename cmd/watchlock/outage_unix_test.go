@@ -25,18 +25,22 @@ func TestAWaitOutlastsAnOutageOfManyTTLs(t *testing.T) {
 }
 
 func TestARefusalThatPassesIsWaitedOut(t *testing.T) {
-	for name, c := range map[string]struct{ setting, bad, flag string }{
-		"NOREPLICAS": {"min-replicas-to-write", "1", "--ttl=1h"},
-		"OOM":        {"maxmemory", "1", "-w=1h"},
+	primary := strings.Replace(testredis.Start(t).Addr, ":", " ", 1)
+	for name, c := range map[string]struct {
+		config, flag string
+		remedy       []any
+	}{
+		"READONLY": {"replicaof " + primary, "--ttl=1h", []any{"replicaof", "no", "one"}},
+		"OOM":      {"maxmemory 1", "-w=1h", []any{"config", "set", "maxmemory", "0"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			server := testredis.Start(t, c.setting+" "+c.bad)
+			server := testredis.Start(t, c.config)
 			r := rigAt(t, "redis://"+server.Addr)
 			r.script("true", "-n", "-E=0").exits(exitUnavailable, name)
 			p := r.script("echo ran", "--verbose", c.flag)
 			p.says(name)
-			server.Do(t, "config", "set", c.setting, "0")
+			server.Do(t, c.remedy...)
 			p.exits(0, "ran")
 		})
 	}
