@@ -239,7 +239,7 @@ func (a *attempt) endOfRun(from int) int {
 // for one while holding a later one could deadlock, so otherwise the attempt starts
 // over, and leaves to the taker those that it did not get.
 func (a *attempt) takeAtOnce(from, to int, want protocol.Acquire) error {
-	request := claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: firstTieWait}, Fresh: a.lock.tokenFunc != nil}
+	request := claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: firstTieWait}}
 	missed, err := a.requestAtOnce(a.lease.holds[from:to], request)
 	if err != nil || len(missed) == 0 {
 		return err
@@ -260,7 +260,7 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 	pending.Store(int64(len(holds)))
 	a.asking(time.Now())
 	for i := range holds {
-		holds[i].claim.Acquire(request, func(reply claim.Reply) {
+		a.send(&holds[i], request, func(reply claim.Reply) {
 			if replies[i] = reply; pending.Add(-1) == 0 {
 				in.deliver(claim.Reply{Outcome: vote.Won})
 			}
@@ -294,14 +294,14 @@ func (a *attempt) requestAtOnce(holds []hold, request claim.Acquire) (missed []i
 // request runs acquire.lua on h's key until there is an answer.
 func (a *attempt) request(h *hold, request claim.Acquire) (claim.Reply, error) {
 	request.Inline = a.ctx.Err() == nil // or a cancelled call could go on from key to key
-	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) { h.claim.Acquire(request, done) })
+	return a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) { a.send(h, request, done) })
 }
 
-// firstRequest is request for a token that has never asked for the key. Only a
-// user's own tokens are checked for that.
-func (a *attempt) firstRequest(h *hold, request claim.Acquire) (claim.Reply, error) {
+// send runs acquire.lua on h's key once. Only a user's own tokens can repeat, so
+// only they are checked for that.
+func (a *attempt) send(h *hold, request claim.Acquire, done func(claim.Reply)) {
 	request.Fresh = a.lock.tokenFunc != nil
-	return a.request(h, request)
+	h.claim.Acquire(request, done)
 }
 
 // align gives keys that were taken one by one the same full TTL, and writes the

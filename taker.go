@@ -37,7 +37,7 @@ type tryTaker struct{ releasing }
 
 func (tryTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
 	began := time.Now()
-	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want})
+	reply, err := a.request(h, claim.Acquire{Acquire: want})
 	// A script clears away only so many dead holders and waiters at a time. If
 	// there may be more, the refusal is not yet the truth.
 	for err == nil && reply.Outcome != vote.Won {
@@ -67,7 +67,7 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 	first.Jump = a.nested
 	var reply claim.Reply
 	var err error
-	send := func() { reply, err = a.firstRequest(h, claim.Acquire{Acquire: first}) }
+	send := func() { reply, err = a.request(h, claim.Acquire{Acquire: first}) }
 	if a.nested || want.Share == (protocol.Share{Weight: 1}) {
 		send() // a crowd of readers may all get in
 	} else {
@@ -77,14 +77,14 @@ func (t queueTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Repl
 		return reply, err
 	}
 	a.announceWait()
-	if reply, err = t.queue(a, h, claim.Acquire{Acquire: want, Fresh: a.lock.tokenFunc != nil}); err == nil {
+	if reply, err = t.queue(a, h, want); err == nil {
 		h.claim.Adopt() // a message may be all that said so
 	}
 	return reply, err
 }
 
 // queue keeps a place in the queue until a reply or a message says that the key is ours.
-func (queueTaker) queue(a *attempt, h *hold, want claim.Acquire) (_ claim.Reply, err error) {
+func (queueTaker) queue(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
 	list := &a.lock.manager.waitlist
 	// A holder that waits for more permits does so at the front. Only one can, since
 	// two might each wait for what the other holds.
@@ -103,7 +103,7 @@ func (queueTaker) queue(a *attempt, h *hold, want claim.Acquire) (_ claim.Reply,
 		}
 		reply, err := a.repeat(a.lock.leaseDuration(), func(done func(claim.Reply)) {
 			want.Wait = list.refreshing(w)
-			h.claim.Acquire(want, done)
+			a.send(h, claim.Acquire{Acquire: want}, done)
 		})
 		if err != nil || reply.Outcome == vote.Won {
 			return reply, err

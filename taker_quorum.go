@@ -33,9 +33,9 @@ type quorumTaker struct {
 
 func (t *quorumTaker) take(a *attempt, h *hold, want protocol.Acquire) (_ claim.Reply, err error) {
 	want.Explain = true
-	for request := a.firstRequest; ; request = a.request {
+	for {
 		t.tieWait = max(t.tieWait, firstTieWait)
-		t.last, err = request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: t.tieWait}})
+		t.last, err = a.request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{TieWait: t.tieWait}})
 		switch {
 		case err != nil || t.last.Outcome == vote.Won:
 			t.splitSince = time.Time{}

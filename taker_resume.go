@@ -26,7 +26,7 @@ func (t resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Rep
 		}
 	}
 	want.From = t.marker
-	reply, err := a.firstRequest(h, claim.Acquire{Acquire: want, Counting: claim.Counting{WaitForAll: true}})
+	reply, err := a.request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{WaitForAll: true}})
 	if err == nil && reply.Outcome != vote.Won {
 		err = errTicketRaced
 	}
