@@ -124,8 +124,8 @@ func (c *call) asking(now time.Time) {
 // noting makes an answer end the lock's silence even if this call has left by then.
 // In a stream of calls that each pass the gate with little time left, all have.
 func (c *call) noting(deliver func(claim.Reply)) func(claim.Reply) {
-	if !c.announced {
-		return deliver // a call that has not waited is spared the closure
+	if !c.announced || c.lock.gate == nil {
+		return deliver // only a call that may have waited at the gate needs the closure
 	}
 	silence := &c.lock.silence
 	return func(reply claim.Reply) {
