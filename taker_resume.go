@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/backoff"
 	"github.com/watchlock/watchlock/internal/claim"
 	"github.com/watchlock/watchlock/internal/protocol"
 	"github.com/watchlock/watchlock/internal/vote"
@@ -17,9 +18,12 @@ var (
 )
 
 // A resumeTaker takes a key over from the marker that Detach left there.
-type resumeTaker struct{ marker string }
+type resumeTaker struct {
+	marker string
+	took   time.Duration // the latest request
+}
 
-func (t resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+func (t *resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
 	if h == &a.lease.holds[0] {
 		if err := t.checkTicket(a); err != nil {
 			return claim.Reply{}, err
@@ -28,14 +32,14 @@ func (t resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Rep
 	want.From = t.marker
 	reply, err := a.request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{WaitForAll: true}})
 	if err == nil && reply.Outcome != vote.Won {
-		err = errTicketRaced
+		t.took, err = time.Since(reply.Sent), errTicketRaced
 	}
 	return reply, err
 }
 
 // checkTicket sees that every key has the marker, and takes none. Taking a key
 // prolongs it, so a dead ticket would otherwise keep those that it has left.
-func (t resumeTaker) checkTicket(a *attempt) error {
+func (t *resumeTaker) checkTicket(a *attempt) error {
 	for _, keys := range a.lock.keys {
 		if there, err := a.mark(keys, t.marker, protocol.Acquire{TTL: protocol.KeepExpiry, From: t.marker}); err != nil {
 			return err
@@ -47,19 +51,21 @@ func (t resumeTaker) checkTicket(a *attempt) error {
 }
 
 // undo puts the marker back, so that the ticket stays good.
-func (t resumeTaker) undo(c *claim.Claim, done func(claim.Reply)) bool {
+func (t *resumeTaker) undo(c *claim.Claim, done func(claim.Reply)) bool {
 	return c.Abandon(t.marker, done)
 }
 
 // retry settles a race in which two Resumes each got a part of the lock. Both give
 // theirs back and check the ticket again. The later check finds it good, but only
 // if both parts are back by then, so a Resume that cannot be sure of its own stops.
-func (resumeTaker) retry(_ *attempt, failure error, undone bool) (time.Duration, error) {
+func (t *resumeTaker) retry(a *attempt, failure error, undone bool) (time.Duration, error) {
 	switch {
 	case !errors.Is(failure, errTicketRaced):
 		return 0, failure
 	case !undone:
 		return 0, errTicketInDoubt
 	}
-	return briefPause(), nil
+	// Two that ask within a round trip of each other may split the lock again, so the
+	// pause is spread over several. It leaves most of the TTL, as nothing renews the marker.
+	return backoff.Random(min(4*(t.took+briefPause()), a.lock.ttl/4)), nil
 }

@@ -144,15 +144,18 @@ func TestOneOfTwoResumesThatSplitAQuorumWins(t *testing.T) {
 
 		// Each rival takes one of the two servers that have the marker, and is then refused at the other.
 		var near, far [2]*faultproxy.Trap
+		var slow [2]*faultproxy.Proxy
 		var rivals [2]*call
 		for i := range rivals {
 			m, proxies := f.newProxiedQuorum(watchlock.WithLabel(resumerLabel))
 			near[i], far[i] = proxies[i].Hold(faultproxy.Request, resumerLabel), proxies[1-i].Hold(faultproxy.Request, resumerLabel)
-			proxies[i].Delay(50 * time.Millisecond) // so that neither gives its server back too soon
+			slow[i] = proxies[i]
 			rivals[i] = f.startCall(func() error { return m.Mutex(f.key).Resume(f.ctx, ticket) })
 			f.await("a rival is about to take the key", near[i].Sprung)
 		}
 		for i, trap := range near {
+			// Neither gives its server back too soon, and two that try again in step split the servers again.
+			slow[i].Delay(200 * time.Millisecond)
 			trap.Release()
 			f.eventually("a rival has a server", func() bool { return strings.HasSuffix(f.stores[i].Get(f.ctx, f.key).Val(), resumerLabel) })
 		}
