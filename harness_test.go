@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
@@ -16,6 +15,7 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 	"go.uber.org/goleak"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/memnet"
 	"github.com/watchlock/watchlock/internal/testredis"
 )
@@ -97,7 +97,7 @@ func onEveryDeploymentButQuorum(t *testing.T, test func(*fixture)) {
 // processor from tests whose leases run in real time.
 func runInBubble(t *testing.T, name string, start func(testing.TB) deployment, test func(*fixture)) {
 	t.Run(name, func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			// The clock stops when the test ends, so goroutines that sleep must end first.
 			t.Cleanup(func() { time.Sleep(time.Minute) })
 			test(newFixture(t, start(t)))

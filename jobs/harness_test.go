@@ -16,6 +16,7 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/faultproxy"
 	"github.com/watchlock/watchlock/internal/testredis"
 	"github.com/watchlock/watchlock/watchlocktest"
@@ -44,7 +45,7 @@ type world struct {
 }
 
 func inBubble(t *testing.T, test func(*world)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // for clean-ups that a dead process still tries
 		server := watchlocktest.New(t).Client
 		test(&world{T: t, redis: server, began: time.Now(), connect: func() (redis.UniversalClient, *faultproxy.Proxy) {

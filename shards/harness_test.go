@@ -11,7 +11,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
@@ -20,6 +19,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/faultproxy"
 	"github.com/watchlock/watchlock/internal/memnet"
 	"github.com/watchlock/watchlock/shards"
@@ -66,7 +66,7 @@ type worker struct {
 }
 
 func inBubble(t *testing.T, test func(*group)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // the clock stops with the test
 		server := miniredis.NewMiniRedis()
 		server.ClockTTL(true)

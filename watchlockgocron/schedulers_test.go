@@ -14,6 +14,7 @@ import (
 	"github.com/go-co-op/gocron/v2"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/watchlockgocron"
 	"github.com/watchlock/watchlock/watchlocktest"
 )
@@ -37,7 +38,7 @@ type fleet struct {
 }
 
 func inBubble(t *testing.T, test func(*fleet)) {
-	synctest.Test(t, func(t *testing.T) { test(&fleet{T: t, server: watchlocktest.New(t), began: time.Now()}) })
+	bubble.Test(t, func(t *testing.T) { test(&fleet{T: t, server: watchlocktest.New(t), began: time.Now()}) })
 }
 
 func (f *fleet) newManager() *watchlock.Manager {

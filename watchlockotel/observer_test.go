@@ -7,10 +7,10 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/watchlockotel"
 )
 
@@ -49,7 +49,7 @@ func TestALocksOwnNameGroupsKeysAndComesFirst(t *testing.T) {
 }
 
 func TestRecoveryIsCountedOnceAndIsNoError(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		m := observe(t)
 		m.must(m.Mutex("k", watchlock.WithName("job")).Lock(t.Context()))
 		m.BeginOutage()

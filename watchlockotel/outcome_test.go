@@ -3,10 +3,10 @@ package watchlockotel_test
 import (
 	"context"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/bubble"
 )
 
 // occupied returns telemetry whose key "k" is held by someone unobserved.
@@ -106,7 +106,7 @@ func TestEachErrorHasItsOutcomeAndType(t *testing.T) {
 			})
 		},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			m := observe(t)
 			err := provoke(t.Context(), m)
 			if counts, _ := m.metrics(); counts[want] != 1 {

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/watchlock/watchlock"
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/testredis"
 	"github.com/watchlock/watchlock/watchlocktest"
 )
@@ -169,7 +170,7 @@ func TestAnotherClientCanUseTheAddress(t *testing.T) {
 }
 
 func TestAnHoursHoldRunsInABubble(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		locks := watchlocktest.New(t)
 		is(t, locks.Mutex("job").Do(t.Context(), func(ctx context.Context) error {
 			time.Sleep(time.Hour)
@@ -180,7 +181,7 @@ func TestAnHoursHoldRunsInABubble(t *testing.T) {
 }
 
 func TestLoseHandsTheKeyToAnotherManagerInABubble(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		locks, ctx := watchlocktest.New(t, patient...), t.Context()
 		rivals := watchlock.New(locks.Client, patient...)
 		defer rivals.Close()
@@ -199,7 +200,7 @@ func TestLoseHandsTheKeyToAnotherManagerInABubble(t *testing.T) {
 }
 
 func TestAHoldSurvivesAShortOutageButNotALongOne(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		locks, ctx := watchlocktest.New(t), t.Context()
 		mu := locks.Mutex("job")
 		is(t, mu.Lock(ctx), nil)
@@ -219,7 +220,7 @@ func TestAHoldSurvivesAShortOutageButNotALongOne(t *testing.T) {
 }
 
 func TestABubbleMayEndDuringAnOutage(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		locks, ctx := watchlocktest.New(t), t.Context()
 		mu := locks.Mutex("job")
 		is(t, mu.Lock(ctx), nil)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/memnet"
 	"github.com/watchlock/watchlock/internal/tasks"
 )
@@ -86,7 +87,7 @@ type fake struct {
 }
 
 func inBubble(t *testing.T, test func(*fake)) {
-	synctest.Test(t, func(t *testing.T) { test(&fake{T: t, reply: healthy, delay: latency}) })
+	bubble.Test(t, func(t *testing.T) { test(&fake{T: t, reply: healthy, delay: latency}) })
 }
 
 func (f *fake) connect() *redis.Client {

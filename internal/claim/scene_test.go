@@ -14,6 +14,7 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/claim"
 	"github.com/watchlock/watchlock/internal/faultproxy"
 	"github.com/watchlock/watchlock/internal/memnet"
@@ -48,7 +49,7 @@ type scene struct {
 func onServers(t *testing.T, test func(*scene), counts ...int) {
 	for _, n := range counts {
 		t.Run(fmt.Sprint(n, " servers"), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { test(newScene(t, n)) })
+			bubble.Test(t, func(t *testing.T) { test(newScene(t, n)) })
 		})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/faultproxy"
 	"github.com/watchlock/watchlock/internal/memnet"
 )
@@ -42,7 +43,7 @@ func requireArrival(t *testing.T, conn net.Conn, want string, after time.Duratio
 }
 
 func TestDelaysOfSeveralChunksDoNotAddUp(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		proxy, client, server := connect(t)
 		proxy.Delay(time.Second)
 		for _, chunk := range []string{"a", "b", "c"} {
@@ -54,7 +55,7 @@ func TestDelaysOfSeveralChunksDoNotAddUp(t *testing.T) {
 }
 
 func TestShorterDelayReordersNothing(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		proxy, client, server := connect(t)
 		proxy.Delay(time.Second)
 		send(t, client, "a")
@@ -66,7 +67,7 @@ func TestShorterDelayReordersNothing(t *testing.T) {
 }
 
 func TestHeldRequestArrivesAfterItsClientHasGone(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		proxy, client, server := connect(t)
 		trap := proxy.Hold(faultproxy.Request, "a")
 		send(t, client, "a")

@@ -8,11 +8,11 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/robfig/cron/v3"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/watchlocktest"
 )
 
@@ -35,7 +35,7 @@ func TestTheManualShowsTheRecipesAsTheyAreCompiled(t *testing.T) {
 }
 
 func TestThreeReplicasRunEachRecipesTickOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		locks := watchlocktest.New(t).Manager
 		var gocronRuns, robfigRuns atomic.Int32
 		counting := func(runs *atomic.Int32) func(context.Context) error {

@@ -6,8 +6,9 @@ import (
 	"net"
 	"os"
 	"testing"
-	"testing/synctest"
 	"time"
+
+	"github.com/watchlock/watchlock/internal/bubble"
 )
 
 func TestWhatWasWrittenBeforeCloseArrives(t *testing.T) {
@@ -24,7 +25,7 @@ func TestWhatWasWrittenBeforeCloseArrives(t *testing.T) {
 }
 
 func TestReadEndsAtItsDeadlineOnABubblesClock(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		near, _ := Pipe()
 		deadline := time.Now().Add(time.Hour)
 		_ = near.SetDeadline(deadline)

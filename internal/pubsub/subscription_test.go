@@ -16,6 +16,7 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/faultproxy"
 	"github.com/watchlock/watchlock/internal/memnet"
 	"github.com/watchlock/watchlock/internal/pubsub"
@@ -46,7 +47,7 @@ type scene struct {
 }
 
 func inBubble(t *testing.T, test func(*scene)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // for goroutines that sleep
 		s := &scene{T: t, server: miniredis.NewMiniRedis()}
 		starter, err := s.server.Dial() // which starts it without a socket

@@ -3,9 +3,9 @@ package tasks_test
 import (
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/watchlock/watchlock/internal/bubble"
 	"github.com/watchlock/watchlock/internal/tasks"
 )
 
@@ -19,7 +19,7 @@ func waits(t *testing.T, g *tasks.Group, limit time.Duration, want bool, length 
 }
 
 func TestIdleGroupDoesNotWait(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var g tasks.Group
 		waits(t, &g, time.Hour, true, 0)
 		g.Add()
@@ -29,7 +29,7 @@ func TestIdleGroupDoesNotWait(t *testing.T) {
 }
 
 func TestWaitEndsWithTheLastTask(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var g tasks.Group
 		g.Go(func() { time.Sleep(time.Second) })
 		g.Go(func() { time.Sleep(3 * time.Second) })
@@ -38,7 +38,7 @@ func TestWaitEndsWithTheLastTask(t *testing.T) {
 }
 
 func TestWaitGivesUpAtItsLimitAndCanBeRepeated(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var g tasks.Group
 		g.Add()
 		time.AfterFunc(3*time.Second, g.Done)
@@ -48,7 +48,7 @@ func TestWaitGivesUpAtItsLimitAndCanBeRepeated(t *testing.T) {
 }
 
 func TestWorkAddedDuringAWaitIsAwaited(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var g tasks.Group
 		g.Go(func() {
 			time.Sleep(time.Second)
@@ -59,7 +59,7 @@ func TestWorkAddedDuringAWaitIsAwaited(t *testing.T) {
 }
 
 func TestWorkMayBeAddedAfterAWait(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var g tasks.Group
 		for range 2 {
 			g.Go(func() { time.Sleep(time.Second) })
@@ -69,7 +69,7 @@ func TestWorkMayBeAddedAfterAWait(t *testing.T) {
 }
 
 func TestEveryWaiterIsWoken(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var g tasks.Group
 		var waiters sync.WaitGroup
 		g.Go(func() { time.Sleep(time.Second) })
