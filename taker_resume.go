@@ -25,7 +25,8 @@ type resumeTaker struct {
 
 func (t *resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
 	if h == &a.lease.holds[0] {
-		if err := t.checkTicket(a); err != nil {
+		// Taking a key prolongs it, so a dead ticket would otherwise keep those that it has left.
+		if err := t.checkTicket(a, protocol.KeepExpiry); err != nil {
 			return claim.Reply{}, err
 		}
 	}
@@ -37,11 +38,10 @@ func (t *resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Re
 	return reply, err
 }
 
-// checkTicket sees that every key has the marker, and takes none. Taking a key
-// prolongs it, so a dead ticket would otherwise keep those that it has left.
-func (t *resumeTaker) checkTicket(a *attempt) error {
+// checkTicket sees that every key has the marker, for at least ttl more, and takes none.
+func (t *resumeTaker) checkTicket(a *attempt, ttl time.Duration) error {
 	for _, keys := range a.lock.keys {
-		if there, err := a.mark(keys, t.marker, protocol.Acquire{TTL: protocol.KeepExpiry, From: t.marker}); err != nil {
+		if there, err := a.mark(keys, t.marker, protocol.Acquire{TTL: ttl, From: t.marker}); err != nil {
 			return err
 		} else if !there {
 			return errTicketSpent
@@ -65,7 +65,11 @@ func (t *resumeTaker) retry(a *attempt, failure error, undone bool) (time.Durati
 	case !undone:
 		return 0, errTicketInDoubt
 	}
+	// The marker may be about to expire, so this check gives it a TTL to outlast the pause.
+	if err := t.checkTicket(a, a.lock.ttl); err != nil {
+		return 0, err
+	}
 	// Two that ask within a round trip of each other may split the lock again, so the
-	// pause is spread over several. It leaves most of the TTL, as nothing renews the marker.
+	// pause is spread over several.
 	return backoff.Random(min(4*(t.took+briefPause()), a.lock.ttl/4)), nil
 }

@@ -167,6 +167,55 @@ func TestOneOfTwoResumesThatSplitAQuorumWins(t *testing.T) {
 	})
 }
 
+func TestTicketOutlastsThePauseOfTwoResumesThatSplitAQuorum(t *testing.T) {
+	const ttl, stall = 20 * time.Second, time.Second
+	inQuorumBubble(t, func(f *fixture) {
+		keys := []string{"a", "b"}
+		f.requireNoError(f.stores[2].Set(f.ctx, "a", "a loser's vote", 0).Err())
+		ticket, err := f.mustLock(f.newManager(watchlock.WithTTL(ttl)).MultiMutex(keys)).Detach(f.ctx)
+		f.requireNoError(err)
+		f.sleep(ttl - stall - 50*time.Millisecond)
+
+		// The rivals split "a", and a stalled server makes their pause long. They never reach "b".
+		var takes [2][]*faultproxy.Trap
+		var rivals [2]*call
+		for i := range rivals {
+			m, proxies := f.newProxiedQuorum(watchlock.WithLabel(resumerLabel), watchlock.WithTTL(ttl))
+			for _, proxy := range proxies {
+				takes[i] = append(takes[i], proxy.Hold(faultproxy.Request, resumerLabel))
+			}
+			rivals[i] = f.startCall(func() error { return m.MultiMutex(keys).Resume(f.ctx, ticket) })
+			f.await("a rival is about to take the key", takes[i][i].Sprung)
+		}
+		for _, take := range []*faultproxy.Trap{takes[0][0], takes[1][1], takes[0][1], takes[1][0]} {
+			take.Release()
+			f.settle()
+		}
+		f.sleep(stall)
+		takes[0][2].Release()
+		takes[1][2].Release()
+		first, second := rivals[0].awaitResult(), rivals[1].awaitResult()
+		f.require((first == nil) != (second == nil), "one must win, but they got %v and %v", first, second)
+	})
+}
+
+func TestResumeThatLostOutrightDoesNotPause(t *testing.T) {
+	inBubble(t, func(f *fixture) {
+		ticket, err := f.mustLock(f.newMutex()).Detach(f.ctx)
+		f.requireNoError(err)
+		m, proxy := f.newProxiedManager(watchlock.WithLabel(resumerLabel))
+		take := proxy.Hold(faultproxy.Request, resumerLabel)
+		loser := f.startCall(func() error { return m.Mutex(f.key).Resume(f.ctx, ticket) })
+		f.await("the ticket has passed its check", take.Sprung)
+		f.requireNoError(f.newMutex().Resume(f.ctx, ticket))
+
+		refusedAt := time.Now()
+		take.Release()
+		f.requireErrorIs(loser.awaitResult(), watchlock.ErrNotHeld)
+		f.require(time.Since(refusedAt) == 0, "it paused for %v", time.Since(refusedAt))
+	})
+}
+
 func TestResumeThatMayHoldAPartDoesNotCallTheTicketSpent(t *testing.T) {
 	inQuorumBubbleAndOnRedis(t, func(f *fixture) {
 		f.requireNoError(f.stores[2].Set(f.ctx, f.key, "a loser's vote", 0).Err())
