@@ -118,7 +118,7 @@ func (l *lock) acquireWithin(ctx context.Context, wait bool, maxWait time.Durati
 // resume takes over a detached hold. Its keys have its minimum hold already, and get no other.
 func (l *lock) resume(ctx context.Context, ticket protocol.Ticket) error {
 	a := attempt{call: call{lock: l, ctx: ctx}, keyTTL: l.ttl, minHold: ticket.MinHold}
-	a.taker = &resumeTaker{marker: protocol.Detached.Mark(ticket.Token)}
+	a.taker = resumeTaker{marker: protocol.Detached.Mark(ticket.Token)}
 	a.oneByOne = slices.Repeat([]bool{true}, len(l.keys))
 	_, err := a.run()
 	return err

@@ -18,12 +18,9 @@ var (
 )
 
 // A resumeTaker takes a key over from the marker that Detach left there.
-type resumeTaker struct {
-	marker string
-	took   time.Duration // the latest request
-}
+type resumeTaker struct{ marker string }
 
-func (t *resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
+func (t resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Reply, error) {
 	if h == &a.lease.holds[0] {
 		// Taking a key prolongs it, so a dead ticket would otherwise keep those that it has left.
 		if err := t.checkTicket(a, protocol.KeepExpiry); err != nil {
@@ -33,13 +30,13 @@ func (t *resumeTaker) take(a *attempt, h *hold, want protocol.Acquire) (claim.Re
 	want.From = t.marker
 	reply, err := a.request(h, claim.Acquire{Acquire: want, Counting: claim.Counting{WaitForAll: true}})
 	if err == nil && reply.Outcome != vote.Won {
-		t.took, err = time.Since(reply.Sent), errTicketRaced
+		err = errTicketRaced
 	}
 	return reply, err
 }
 
 // checkTicket sees that every key has the marker, for at least ttl more, and takes none.
-func (t *resumeTaker) checkTicket(a *attempt, ttl time.Duration) error {
+func (t resumeTaker) checkTicket(a *attempt, ttl time.Duration) error {
 	for _, keys := range a.lock.keys {
 		if there, err := a.mark(keys, t.marker, protocol.Acquire{TTL: ttl, From: t.marker}); err != nil {
 			return err
@@ -51,14 +48,14 @@ func (t *resumeTaker) checkTicket(a *attempt, ttl time.Duration) error {
 }
 
 // undo puts the marker back, so that the ticket stays good.
-func (t *resumeTaker) undo(c *claim.Claim, done func(claim.Reply)) bool {
+func (t resumeTaker) undo(c *claim.Claim, done func(claim.Reply)) bool {
 	return c.Abandon(t.marker, done)
 }
 
 // retry settles a race in which two Resumes each got a part of the lock. Both give
 // theirs back and check the ticket again. The later check finds it good, but only
 // if both parts are back by then, so a Resume that cannot be sure of its own stops.
-func (t *resumeTaker) retry(a *attempt, failure error, undone bool) (time.Duration, error) {
+func (t resumeTaker) retry(a *attempt, failure error, undone bool) (time.Duration, error) {
 	switch {
 	case !errors.Is(failure, errTicketRaced):
 		return 0, failure
@@ -71,5 +68,5 @@ func (t *resumeTaker) retry(a *attempt, failure error, undone bool) (time.Durati
 	}
 	// Two that ask within a round trip of each other may split the lock again, so the
 	// pause is spread over several.
-	return backoff.Random(min(4*(t.took+briefPause()), a.lock.ttl/4)), nil
+	return backoff.Random(min(4*(a.roundTrip+briefPause()), a.lock.ttl/4)), nil
 }
